@@ -1,0 +1,3 @@
+from fedflower.cli import main
+
+main()

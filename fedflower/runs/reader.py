@@ -1,0 +1,95 @@
+"""Read a run folder, finished or still being written. Nothing here changes a file."""
+
+import json
+import tomllib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedflower.config import Config
+from fedflower.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run folder. docs/run-folder.md describes its files."""
+
+    path: Path
+    config: Config
+    info: dict[str, Any]
+
+    @property
+    def status(self) -> str:
+        return str(self.info["status"])
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """A dict per round."""
+        return read_metrics(self.path / "metrics.jsonl")
+
+    @cached_property
+    def partition(self) -> list[list[int]] | None:
+        """Each client's rows of the training split, where the server made the split."""
+        file = self.path / "partition.json"
+        return read_json(file)["clients"] if file.exists() else None
+
+    def curve(self, name: str) -> dict[int, float]:
+        """One metric by round, for the rounds that have it."""
+        return {line["round"]: line[name] for line in self.metrics if line.get(name) is not None}
+
+    def accuracy(self, name: str = "test_accuracy") -> dict[str, float]:
+        """`final`, `best`, and `last10`: the mean of the evaluations in the last ten rounds. Empty before any."""
+        curve = self.curve(name)
+        if not curve:
+            return {}
+        last_round = max(curve)
+        recent = [value for number, value in curve.items() if number > last_round - 10]
+        return {"final": curve[last_round], "best": max(curve.values()), "last10": sum(recent) / len(recent)}
+
+
+def load_run(folder: str | Path) -> Run:
+    """Open a run folder."""
+    path = Path(folder).expanduser().resolve()
+    if not (path / "run.json").is_file():
+        raise InputError(f"{path} is not a run folder: it has no run.json.")
+    info = read_json(path / "run.json")
+    version = info.get("format_version")
+    if not isinstance(version, int) or "status" not in info:
+        raise InputError(f"{path / 'run.json'} is damaged: it lacks format_version or status.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {version}, and this fedflower reads up to {FORMAT_VERSION}. Upgrade fedflower."
+        )
+    try:
+        values = tomllib.loads((path / "config.toml").read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path / 'config.toml'}: {error}") from None
+    return Run(path, Config.parse(values), info)
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {file}: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{file} is damaged: it does not hold a JSON object.")
+    return content
+
+
+def read_metrics(file: Path) -> list[dict[str, Any]]:
+    """The whole lines of a metrics file. A half-written last line belongs to a round that never finished."""
+    if not file.exists():
+        return []
+    *lines, _unfinished = file.read_bytes().split(b"\n")
+    rounds = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            rounds.append(json.loads(line))
+            rounds[-1]["round"]
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{file}, line {number}, is damaged: it is not the JSON of one round.") from None
+    return rounds

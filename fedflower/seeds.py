@@ -1,0 +1,10 @@
+"""All randomness derives from (seed, purpose, round, client), so no generator state is ever saved."""
+
+import zlib
+
+import numpy as np
+
+
+def generator(seed: int, purpose: str, *keys: int) -> np.random.Generator:
+    """An independent stream for one purpose; `keys` are usually the round and the client."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *keys)))

@@ -1,0 +1,1 @@
+from strategies import *  # noqa: F403

@@ -1,0 +1,1 @@
+from topologies import *  # noqa: F403
