@@ -1,0 +1,30 @@
+"""Gossip graphs, their mixing weights and their spectra.
+
+>>> ring = build("ring", 16)
+>>> ring.row(0)[0].tolist(), round(ring.lambda_, 4)
+([0, 1, 15], 0.9493)
+"""
+
+from .checks import MAX_EDGES, MAX_NODES, TopologyError, check_mixing_matrix
+from .kinds import KINDS, build
+from .spectra import kappa, monotone_kappa
+from .text import from_text, to_text
+from .topology import Topology
+from .weights import from_graph, from_matrix, metropolis_hastings
+
+__all__ = [
+    "KINDS",
+    "MAX_EDGES",
+    "MAX_NODES",
+    "Topology",
+    "TopologyError",
+    "build",
+    "check_mixing_matrix",
+    "from_graph",
+    "from_matrix",
+    "from_text",
+    "kappa",
+    "metropolis_hastings",
+    "monotone_kappa",
+    "to_text",
+]

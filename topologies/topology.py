@@ -1,0 +1,81 @@
+"""Who mixes with whom in each round, and with what weights."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from . import spectra
+from .checks import TopologyError
+from .mixing import Circulant, Row, Sparse, stack_rows
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    """A mixing matrix A for each round: client i starts the round from the sum over j of A[i, j] * model j.
+
+    Make one with `build`, `from_graph`, `from_matrix` or `read_topology`. Clients count from 0, rounds from 1.
+    """
+
+    name: str
+    mixing: Circulant | Sparse = field(repr=False)
+    node_names: tuple[str, ...] = field(repr=False)
+    notes: tuple[str, ...] = ()
+    steps: int = 1
+
+    @property
+    def num_clients(self) -> int:
+        return self.mixing.size
+
+    @property
+    def period(self) -> int:
+        """Steps after which the graph repeats; 1 for a fixed graph."""
+        return self.mixing.period
+
+    @cached_property
+    def degree(self) -> int:
+        """The most neighbours that a client hears in one step, itself excluded."""
+        return max(int(self.mixing.in_degrees(step).max()) for step in range(self.period))
+
+    @cached_property
+    def lambda_(self) -> float:
+        """||A - 11'/m||, the factor by which one round shrinks disagreement at worst."""
+        value = min(self.mixing.lambda_(), 1.0) ** self.steps
+        return 0.0 if value < spectra.ZERO_LAMBDA else value
+
+    @property
+    def spectral_gap(self) -> float:
+        return 1 - self.lambda_
+
+    def kappa(self, alpha: float = 0.5) -> float:
+        return spectra.kappa(self.lambda_, alpha)
+
+    def row(self, client: int, server_round: int = 1) -> Row:
+        """The clients with a non-zero weight in `client`'s mix, ascending, and their float64 weights."""
+        if not 0 <= client < self.num_clients:
+            raise TopologyError(f"There is no client {client}. Choose from 0 to {self.num_clients - 1}.")
+        return self.mixing.row(client, self._first_step(server_round), self.steps)
+
+    def matrix(self, server_round: int = 1) -> csr_array:
+        return stack_rows(self.mixing, self._first_step(server_round), self.steps)
+
+    def step_degrees(self, server_round: int = 1) -> np.ndarray:
+        """Models that each client receives in a round, were its steps taken one by one between peers."""
+        first = self._first_step(server_round)
+        return np.sum([self.mixing.in_degrees(step) for step in range(first, first + self.steps)], axis=0)
+
+    def power(self, steps: int) -> "Topology":
+        """Multi-gossip: each round applies the product of `steps` consecutive rounds of this topology."""
+        if steps < 1:
+            raise TopologyError(f"A round needs at least 1 mixing step, not {steps}.")
+        return self if steps == 1 else replace(self, steps=self.steps * steps)
+
+    def _first_step(self, server_round: int) -> int:
+        if server_round < 1:
+            raise TopologyError(f"Rounds count from 1, so there is no round {server_round}.")
+        return (server_round - 1) * self.steps
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))

@@ -1,0 +1,92 @@
+"""Topologies from any graph or matrix."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.sparse import csr_array, diags_array, issparse
+
+from .checks import TOLERANCE, TopologyError, check_connected, check_entries, check_mixing_matrix, check_size
+from .mixing import Sparse
+from .topology import Topology, numbered
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+# Thirds typed as 0.33 leave a row 0.01 short.
+_ROUNDING = 0.0101
+
+
+def metropolis_hastings(adjacency: Any) -> csr_array:
+    """Weights 1 / (1 + max(d_i, d_j)) on edges, and the rest of each row on the diagonal. Self-loops are ignored."""
+    size = adjacency.shape[0]
+    rows, columns = csr_array(adjacency).nonzero()
+    rows, columns = rows[rows != columns], columns[rows != columns]
+    share = 1 / (1 + np.bincount(rows, minlength=size))
+    weights = np.minimum(share[rows], share[columns])
+    # Unlike 1 - sum(weights), this is bit-equal to the edge weights on a regular graph.
+    diagonal = share + np.bincount(rows, share[rows] - weights, minlength=size)
+    return csr_array(csr_array((weights, (rows, columns)), shape=(size, size)) + diags_array(diagonal))
+
+
+def from_matrix(array: Any, *, name: str = "matrix", node_names: Sequence[str] | None = None) -> Topology:
+    """A dense or sparse matrix. One of 0s and 1s gets Metropolis-Hastings weights; any other is used as given."""
+    matrix = _square(array)
+    names = numbered(matrix.shape[0]) if node_names is None else tuple(node_names)
+    if len(names) != matrix.shape[0]:
+        raise TopologyError(f"There are {len(names)} names for {matrix.shape[0]} nodes. Give one each.")
+    check_entries(matrix, names)
+    if (matrix.data == 1).all():
+        check_connected(matrix, names)
+        return Topology(name, Sparse(metropolis_hastings(matrix)), names)
+
+    notes: tuple[str, ...] = ()
+    shortfall = 1 - matrix.sum(axis=1)
+    worst = abs(shortfall).max()
+    if TOLERANCE < worst <= _ROUNDING and (matrix.diagonal() + shortfall >= 0).all():
+        # Left as they are, rounded weights would shrink or grow every model in every round.
+        matrix = csr_array(matrix + diags_array(shortfall))
+        notes = (f"The weights are rounded: the diagonal moves by up to {worst:.2g}, so that each row sums to 1.",)
+    check_mixing_matrix(matrix, names)
+    return Topology(name, Sparse(matrix), names, notes)
+
+
+def from_graph(graph: "nx.Graph", *, name: str = "graph") -> Topology:
+    """A networkx graph, with Metropolis-Hastings weights unless its `weight`s already form a mixing matrix.
+
+    Integer nodes become clients in rising order, and any others in the graph's own order.
+    """
+    import networkx as nx
+
+    if not isinstance(graph, nx.Graph):
+        raise TopologyError(f"Expected a networkx graph, not {type(graph).__name__}.")
+    check_size(len(graph), graph.number_of_edges() // (2 if graph.is_directed() else 1))
+    nodes = sorted(graph) if all(isinstance(node, int | np.integer) for node in graph) else list(graph)
+    names = [str(node) for node in nodes]
+
+    notes: tuple[str, ...] = ()
+    if any(weight != 1 for *_, weight in graph.edges(data="weight", default=1)):
+        with suppress(ValueError, TypeError):
+            return from_matrix(nx.to_scipy_sparse_array(graph, nodes, dtype=float), name=name, node_names=names)
+        notes = ("The edge weights do not form a mixing matrix, so Metropolis-Hastings weights replace them.",)
+    links = nx.to_scipy_sparse_array(graph, nodes, weight=None) != 0
+    linked = from_matrix(links, name=name, node_names=names)
+    return Topology(name, linked.mixing, linked.node_names, notes)
+
+
+def _square(array: Any) -> csr_array:
+    try:
+        array = array if issparse(array) else np.asarray(array)
+    except ValueError:
+        raise TopologyError("The matrix has rows of different lengths. Give it a column per node.") from None
+    if array.dtype.kind not in "biuf":
+        raise TopologyError(f"The matrix holds {array.dtype} values. It must hold real numbers.")
+    if array.ndim != 2 or array.shape[0] != array.shape[1]:
+        raise TopologyError(f"The matrix has shape {array.shape}. It must be square, with a row and column per node.")
+    entries = array.count_nonzero() if issparse(array) else np.count_nonzero(array)
+    check_size(array.shape[0], (int(entries) - array.shape[0]) // 2)
+    matrix = csr_array(array, dtype=np.float64, copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    return matrix
