@@ -1,0 +1,45 @@
+"""Flower strategies that stream: memory does not grow with the number of clients.
+
+They need numpy and Flower only, and work with any ClientApp. Import them as `fedflower.strategies`.
+"""
+
+from .arrays import Average, Layout, Model, defect, from_record, to_record
+from .base import RoundStrategy
+from .cyclic import CyclicTransfer
+from .exchange import Exchange, QuorumError, Traffic, Update
+from .fedavg import FedAvg, sample_size
+from .fleet import Fleet, FleetError
+from .gossip import Gossip
+from .messages import ReplyWriter, clients_of, slot_key, starting_model
+from .pfedla import PFedLA
+from .store import DamagedStoreError, ModelFile, ModelStore
+from .windowed_grid import WindowedGrid
+
+__all__ = [
+    "Average",
+    "CyclicTransfer",
+    "DamagedStoreError",
+    "Exchange",
+    "FedAvg",
+    "Fleet",
+    "FleetError",
+    "Gossip",
+    "Layout",
+    "Model",
+    "ModelFile",
+    "ModelStore",
+    "PFedLA",
+    "QuorumError",
+    "ReplyWriter",
+    "RoundStrategy",
+    "Traffic",
+    "Update",
+    "WindowedGrid",
+    "clients_of",
+    "defect",
+    "from_record",
+    "sample_size",
+    "slot_key",
+    "starting_model",
+    "to_record",
+]

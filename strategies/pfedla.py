@@ -1,0 +1,115 @@
+"""pFedLA: the server learns, for each client and layer, how much of every client's model it should get.
+
+    x_i[l] = sum_j alpha_i[l, j] w_j[l]     w_i = train(x_i)     psi_i += lr (dx_i/dpsi_i)^T (w_i - x_i)
+
+There is no global model; the mean of all w_j stands in for one.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, RecordDict
+
+from .arrays import Average, Layout, Model, to_record
+from .exchange import Update
+from .fedavg import SamplingStrategy
+from .fleet import HYPERNETWORK, Fleet
+from .hypernetwork import Hypernetwork
+from .messages import slot_key
+
+_PSI = "pfedla.hypernetwork"
+
+Span = tuple[str, slice]
+
+
+class PFedLA(SamplingStrategy):
+    """`layers` gives each layer as (array name, slice of the flattened array); by default each float array is one.
+
+    Whatever lies in no layer stays each client's own.
+    """
+
+    def __init__(
+        self,
+        fleet: Fleet | int,
+        fraction_train: float = 1.0,
+        clients_per_round: int = 0,
+        learning_rate: float = 0.005,
+        layers: Sequence[Span] | None = None,
+    ) -> None:
+        super().__init__(fleet, fraction_train, clients_per_round)
+        self.learning_rate = learning_rate
+        self._layers = layers
+
+    @property
+    def layers(self) -> Sequence[Span]:
+        return self._layers or [(name, slice(None)) for name, dtype, _ in self.layout.entries if "f" in dtype]
+
+    def adopts(self, server_round: int, arrays: ArrayRecord) -> bool:
+        return server_round == 1
+
+    def begin(self, model: Model) -> None:
+        self.layout = Layout.of(model)
+        clients, generation = self.fleet.num_clients, None
+        for client in range(clients):
+            network = Hypernetwork.random(len(self.layers), clients, self.fleet.generator(HYPERNETWORK, client))
+            row = {**model, _PSI: network.flat}
+            generation = generation or self.store.open_generation(0, Layout.of(row))
+            generation.write(client, row)
+        assert generation is not None
+        self.store.advance(generation)
+
+    def payload(self, server_round: int, clients: list[int]) -> RecordDict:
+        models = (to_record(self._personal_model(client)) for client in clients)
+        return RecordDict({slot_key("arrays", slot): model for slot, model in enumerate(models)})
+
+    def combine(self, server_round: int, updates: Iterator[Update]) -> Model | None:
+        generation = self.store.open_generation(server_round, self.store.current.layout)
+        for update in updates:
+            sent = self._personal_model(update.client)
+            steps = [_part(update.model, span).astype(np.float64) - _part(sent, span) for span in self.layers]
+            gradient = np.empty((len(steps), self.fleet.num_clients))
+            for other in range(self.fleet.num_clients):
+                model = self._model(other)
+                gradient[:, other] = [
+                    np.einsum("i,i", step, _part(model, span)) for step, span in zip(steps, self.layers, strict=True)
+                ]
+            network = self._network(update.client)
+            network.ascend(gradient, self.learning_rate)
+            generation.write(update.client, {**update.model, _PSI: network.flat})
+        self.training.check_quorum()
+        for client in sorted(set(range(self.fleet.num_clients)) - set(generation.checksums)):
+            generation.write(client, self.store.current.read(client))
+        self.store.advance(generation)
+        return self._mean()
+
+    def restored_model(self, snapshot: dict[str, Any]) -> Model:
+        return self._mean()
+
+    def _mean(self) -> Model:
+        average = Average()
+        for client in range(self.fleet.num_clients):
+            average.add(self._model(client))
+        return average.result()
+
+    def _model(self, client: int) -> Model:
+        return {name: array for name, array in self.store.current.read(client).items() if name != _PSI}
+
+    def _network(self, client: int) -> Hypernetwork:
+        return Hypernetwork(self.store.current.read(client)[_PSI].copy(), len(self.layers), self.fleet.num_clients)
+
+    def _personal_model(self, client: int) -> Model:
+        shares = self._network(client).shares(client)
+        mixed = {name: array.copy() for name, array in self._model(client).items()}
+        targets = [_part(mixed, span) for span in self.layers]
+        for target in targets:
+            target[:] = 0
+        for other in range(self.fleet.num_clients):
+            model = self._model(other)
+            for target, share, span in zip(targets, shares[:, other].tolist(), self.layers, strict=True):
+                target += share * _part(model, span)
+        return mixed
+
+
+def _part(model: Model, span: Span) -> np.ndarray:
+    return model[span[0]].reshape(-1)[span[1]]

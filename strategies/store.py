@@ -1,0 +1,126 @@
+"""Models on disk: one file per round, one fixed-size row per model. The same file is the checkpoint."""
+
+import mmap
+import os
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from .arrays import Layout, Model
+
+_ALIGNMENT = 64
+
+
+class DamagedStoreError(ValueError):
+    """A stored generation is missing, or differs from what was written."""
+
+
+class ModelFile:
+    """Rows of raw arrays. Reading maps the file, so processes share one copy in the page cache."""
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self.path = path
+        self.layout = layout
+        padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in layout.sizes]
+        self._offsets = [sum(padded[:index]) for index in range(len(padded))]
+        self._row_bytes = max(sum(padded), _ALIGNMENT)
+
+    def write(self, row: int, model: Model) -> None:
+        start = row * self._row_bytes
+        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            for (name, _, _), offset in zip(self.layout.entries, self._offsets, strict=True):
+                file.seek(start + offset)
+                file.write(_raw(model[name]).data)
+            if file.seek(0, os.SEEK_END) < start + self._row_bytes:
+                file.truncate(start + self._row_bytes)
+
+    def read(self, row: int) -> Model:
+        """Read-only views; the mapping ends with the last of them."""
+        start = row * self._row_bytes
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        with open(self.path, "rb") as file:
+            pages = mmap.mmap(file.fileno(), lead + self._row_bytes, flags, mmap.PROT_READ, offset=start - lead)
+        return {
+            name: np.ndarray(shape, dtype, pages, lead + offset)
+            for (name, dtype, shape), offset in zip(self.layout.entries, self._offsets, strict=True)
+        }
+
+
+class Generation(ModelFile):
+    """The models that one round left, with a checksum of each."""
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        super().__init__(path, layout)
+        self.checksums: dict[int, str] = {}
+
+    def write(self, row: int, model: Model) -> None:
+        super().write(row, model)
+        self.checksums[row] = self.checksum(model)
+
+    def checksum(self, model: Model) -> str:
+        digest = xxhash.xxh3_64()
+        for name, _, _ in self.layout.entries:
+            digest.update(_raw(model[name]).data)
+        return digest.hexdigest()
+
+
+class ModelStore:
+    """The current generation, the one being written, and the last checkpoint's. All others are deleted."""
+
+    current: Generation
+
+    def __init__(self, folder: Path | None = None) -> None:
+        if folder is None:
+            self._temporary = tempfile.TemporaryDirectory(prefix="fedflower-store-")
+            folder = Path(self._temporary.name)
+        self.folder = folder.resolve()
+        self._pinned: Path | None = None
+
+    def open_generation(self, server_round: int, layout: Layout) -> Generation:
+        # A fresh name, so that a repeated round never writes into a file that a checkpoint or a worker holds.
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return Generation(self.folder / f"round-{server_round}-{uuid.uuid4().hex[:8]}.bin", layout)
+
+    def advance(self, generation: Generation) -> None:
+        self.current = generation
+        self.prune()
+
+    def flush(self) -> dict[str, Any]:
+        """Make the current generation durable, and describe it for `restore`."""
+        with open(self.current.path, "rb") as file:
+            os.fsync(file.fileno())
+        checksums = [self.current.checksums[row] for row in range(len(self.current.checksums))]
+        return {"file": self.current.path.name, "layout": self.current.layout.to_json(), "checksums": checksums}
+
+    def pin(self) -> None:
+        """Call once the description from `flush` is safely stored: it releases the checkpoint before."""
+        self._pinned = self.current.path
+        self.prune()
+
+    def restore(self, description: dict[str, Any]) -> None:
+        """Verify a flushed generation and make it current. No file is changed."""
+        generation = Generation(self.folder / Path(description["file"]).name, Layout.from_json(description["layout"]))
+        generation.checksums = dict(enumerate(description["checksums"]))
+        for row, expected in generation.checksums.items():
+            try:
+                intact = generation.checksum(generation.read(row)) == expected
+            except (OSError, ValueError) as error:
+                raise DamagedStoreError(f"{generation.path} cannot be read: {error}") from None
+            if not intact:
+                raise DamagedStoreError(f"{generation.path}: model {row} differs from what was written")
+        self.current, self._pinned = generation, generation.path
+
+    def prune(self) -> None:
+        """Delete all but the current and the pinned generation, half-written ones and stray replies too."""
+        for file in [*self.folder.glob("round-*.bin"), *self.folder.glob("reply-*.bin")]:
+            if file not in (self.current.path, self._pinned):
+                file.unlink(missing_ok=True)
+
+
+def _raw(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
