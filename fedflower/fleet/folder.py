@@ -1,0 +1,84 @@
+"""Writes a fleet's folder: all of it or nothing, and never over another."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from fedflower.errors import InputError
+from fedflower.fleet import layout
+from fedflower.fleet.keys import make_certificates, make_device_key
+from fedflower.fleet.operator_files import render_connection, render_register_script
+from fedflower.fleet.proxy import render_proxy_config
+from fedflower.fleet.services import superlink_service, supernode_service
+from fedflower.fleet.spec import Fleet
+from fedflower.fleet.systemd import render_unit
+
+_PRIVATE, _PUBLIC, _EXECUTABLE = 0o600, 0o644, 0o755
+
+
+class _File(NamedTuple):
+    path: PurePosixPath
+    text: str
+    mode: int = _PUBLIC
+
+
+def write_fleet(fleet: Fleet, folder: Path) -> Path:
+    """Make new keys, write every file into a new or empty `folder`, and return its absolute path."""
+    folder = folder.resolve()
+    if not str(folder).isprintable():
+        raise InputError(f"The folder's path {str(folder)!r} holds an unprintable character. Choose another.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{folder} exists and is not an empty folder. New keys would lock out a fleet's devices, "
+            "so nothing is overwritten. Choose a new folder."
+        )
+    files = list(_fleet_files(fleet, folder))
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    created = []
+    try:
+        # An exclusive mkdir claims each part, so of two commands at once, the loser removes nothing of the winner's.
+        for part in (layout.AUTHORITY, layout.SERVER, layout.OPERATOR, layout.DEVICES):
+            (folder / part).mkdir()
+            created.append(folder / part)
+        for file in files:
+            _create(folder / file.path, file.text, file.mode)
+    except BaseException:
+        for path in created:
+            shutil.rmtree(path, ignore_errors=True)
+        if created:
+            (folder / ".gitignore").unlink(missing_ok=True)
+        raise
+    return folder
+
+
+def _fleet_files(fleet: Fleet, folder: Path) -> Iterator[_File]:
+    authority, server = make_certificates(fleet.host)
+    yield _File(PurePosixPath(".gitignore"), "# Private keys: keep this folder out of version control.\n*\n")
+    yield _File(layout.AUTHORITY / layout.CA_KEY, authority.private, _PRIVATE)
+    for part in (layout.AUTHORITY, layout.SERVER, layout.OPERATOR, *map(layout.device_folder, fleet.devices)):
+        yield _File(part / layout.CA_CERTIFICATE, authority.public)
+
+    superlink = superlink_service(fleet)
+    yield _File(layout.SERVER / layout.SERVER_KEY, server.private, _PRIVATE)
+    yield _File(layout.SERVER / layout.SERVER_CERTIFICATE, server.public)
+    yield _File(layout.SERVER / f"{superlink.name}.service", render_unit(superlink, fleet.user))
+    yield _File(layout.SERVER / layout.PROXY_CONFIG, render_proxy_config(fleet))
+
+    connection = render_connection(fleet, folder / layout.OPERATOR / layout.CA_CERTIFICATE)
+    yield _File(layout.OPERATOR / layout.FLOWER_CONFIG, connection)
+    yield _File(layout.OPERATOR / layout.REGISTER_SCRIPT, render_register_script(fleet), _EXECUTABLE)
+
+    for device in fleet.devices:
+        key, supernode = make_device_key(), supernode_service(fleet, device)
+        yield _File(layout.device_folder(device) / layout.DEVICE_KEY, key.private, _PRIVATE)
+        yield _File(layout.device_folder(device) / f"{supernode.name}.service", render_unit(supernode, fleet.user))
+        yield _File(layout.OPERATOR / layout.public_key_file(device), key.public)
+
+
+def _create(path: Path, text: str, mode: int) -> None:
+    path.parent.mkdir(exist_ok=True)
+    # The mode is set at creation: a chmod afterwards would leave a moment in which others can open a key.
+    with open(path, "x", encoding="utf-8", newline="\n", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(text)

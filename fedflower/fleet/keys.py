@@ -1,0 +1,99 @@
+"""The fleet's certificate authority, its server certificate and its devices' keys."""
+
+import secrets
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from fedflower.fleet.spec import LOOPBACK, parse_ip
+
+LIFETIME = timedelta(days=3650)
+# nginx checks its upstream's certificate against DNS names only, never against addresses.
+UPSTREAM_NAME = "localhost"
+
+
+class KeyPair(NamedTuple):
+    """The text of a private key, and of its certificate or public key."""
+
+    private: str
+    public: str
+
+
+def make_certificates(host: str) -> tuple[KeyPair, KeyPair]:
+    """A new authority, and the certificate that it issues to the server."""
+    authority_key, server_key = _new_key(), _new_key()
+    # Two fleets' authorities must differ by name, or a bundle that holds both is ambiguous.
+    issuer = _name(f"fedflower CA {secrets.token_hex(4)}")
+    authority = _draft(issuer, issuer, authority_key, is_authority=True).sign(authority_key, hashes.SHA384())
+    server = (
+        _draft(_name("fedflower server"), issuer, server_key, is_authority=False)
+        .add_extension(x509.SubjectAlternativeName(_server_names(host)), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key()), critical=False)
+        .sign(authority_key, hashes.SHA384())
+    )
+    return _as_pem(authority_key, authority), _as_pem(server_key, server)
+
+
+def make_device_key() -> KeyPair:
+    """An ECDSA key in OpenSSH's format, the only kind that Flower accepts from a SuperNode."""
+    key = _new_key()
+    return KeyPair(
+        key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()).decode(),
+        key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode() + "\n",
+    )
+
+
+def _new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP384R1())
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+def _server_names(host: str) -> list[x509.GeneralName]:
+    # The ServerApp calls the SuperLink at 127.0.0.1. Without that entry, runs stay pending with no message.
+    names = dict.fromkeys([host.lower(), LOOPBACK, UPSTREAM_NAME])
+    return [x509.IPAddress(address) if (address := parse_ip(name)) else x509.DNSName(name) for name in names]
+
+
+def _draft(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, *, is_authority: bool
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    usage = x509.KeyUsage(
+        digital_signature=not is_authority,
+        key_cert_sign=is_authority,
+        crl_sign=is_authority,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=1))  # for machines whose clocks are behind this one's
+        .not_valid_after(now + LIFETIME)
+        .add_extension(x509.BasicConstraints(ca=is_authority, path_length=0 if is_authority else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )
+
+
+def _as_pem(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> KeyPair:
+    return KeyPair(
+        key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()).decode(),
+        certificate.public_bytes(Encoding.PEM).decode(),
+    )

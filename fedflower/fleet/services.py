@@ -1,0 +1,68 @@
+"""The command lines and environments of the SuperLink and of each SuperNode."""
+
+import json
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from fedflower.fleet import layout
+from fedflower.fleet.spec import LOOPBACK, Device, Fleet
+
+NO_TELEMETRY = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+
+
+@dataclass(frozen=True)
+class Service:
+    """A long-running process, described apart from what starts it."""
+
+    name: str
+    description: str
+    command: list[str]
+    environment: dict[str, str]
+    working_dir: PurePosixPath
+
+
+def superlink_service(fleet: Fleet) -> Service:
+    files, state = fleet.install_dir / layout.SERVER, fleet.state_dir / layout.SERVER
+    command = [
+        str(fleet.bin_dir / "flower-superlink"),
+        # Whoever reaches this port can start a run, so only the proxy faces the network.
+        f"--host={LOOPBACK}",
+        f"--port={fleet.superlink_port}",
+        f"--ssl-ca-certfile={files / layout.CA_CERTIFICATE}",
+        f"--ssl-certfile={files / layout.SERVER_CERTIFICATE}",
+        f"--ssl-keyfile={files / layout.SERVER_KEY}",
+        "--enable-supernode-auth",
+        # Without a database, a restart forgets every registered device.
+        f"--database={state / 'state.db'}",
+        "--disable-runtime-dependency-installation",
+    ]
+    return Service("fedflower-superlink", "fedflower SuperLink", command, _environment(fleet, state), state)
+
+
+def supernode_service(fleet: Fleet, device: Device) -> Service:
+    files, state = fleet.install_dir / layout.device_folder(device), fleet.state_dir / layout.device_folder(device)
+    node_config = {"partition-id": device.partition_id, "state-dir": str(state / "state"), **device.node_config}
+    command = [
+        str(fleet.bin_dir / "flower-supernode"),
+        f"--superlink={fleet.public_address}",
+        f"--root-certificates={files / layout.CA_CERTIFICATE}",
+        f"--auth-supernode-private-key={files / layout.DEVICE_KEY}",
+        f"--host={LOOPBACK}",
+        f"--port={device.port}",
+        "--node-config",
+        " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in node_config.items()),
+    ]
+    # Every message waits for this poll, which never leaves the device. Flower's default is 1 s.
+    environment = _environment(fleet, state) | {"FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25"}
+    return Service(f"fedflower-supernode-{device.name}", f"fedflower device {device.name}", command, environment, state)
+
+
+def _environment(fleet: Fleet, state: PurePosixPath) -> dict[str, str]:
+    return {
+        # Flower starts its helper programs by name.
+        "PATH": f"{fleet.bin_dir}:/usr/local/bin:/usr/bin:/bin",
+        "FLWR_HOME": str(state / "flwr"),
+        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        "PYTHONUNBUFFERED": "1",
+        **NO_TELEMETRY,
+    }

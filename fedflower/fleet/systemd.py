@@ -1,0 +1,56 @@
+"""A service as a systemd unit."""
+
+import re
+
+from fedflower.fleet.services import Service
+from fedflower.fleet.spec import SYSTEMD_STATE_ROOT
+
+_UNIT = """\
+[Unit]
+Description={description}
+Wants=network-online.target
+# The SuperLink refuses a device whose clock is more than 5 s ahead.
+After=network-online.target time-sync.target
+# After a crash, a device's logins are refused for up to 60 s. Never stop trying.
+StartLimitIntervalSec=0
+
+[Service]
+User={user}
+{folders}
+{environment}
+ExecStart={command}
+# Flower exits with code 0 after some failures.
+Restart=always
+RestartSec=5
+# An app that runs out of memory must not take the service with it.
+OOMPolicy=continue
+NoNewPrivileges=yes
+PrivateTmp=yes
+ProtectSystem=full
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def render_unit(service: Service, user: str) -> str:
+    # WorkingDirectory takes the rest of its line, and no quotes.
+    folders = [f"WorkingDirectory={_escape_specifiers(str(service.working_dir))}"]
+    if service.working_dir.is_relative_to(SYSTEMD_STATE_ROOT):
+        folders.append(f"StateDirectory={_quote(str(service.working_dir.relative_to(SYSTEMD_STATE_ROOT)))}")
+    return _UNIT.format(
+        description=service.description,
+        user=user,
+        folders="\n".join(folders),
+        environment="\n".join(f"Environment={_quote(f'{key}={value}')}" for key, value in service.environment.items()),
+        command=" \\\n    ".join(_quote(word) for word in service.command),
+    )
+
+
+def _quote(word: str) -> str:
+    # Single quotes, backslashes and `$` were refused when the fleet was described.
+    return word if re.fullmatch(r"[\w./:=-]+", word, re.ASCII) else f"'{_escape_specifiers(word)}'"
+
+
+def _escape_specifiers(text: str) -> str:
+    return text.replace("%", "%%")
