@@ -1,0 +1,150 @@
+"""The cache of decoded data sets: a folder each, with raw arrays and a manifest that vouches for them."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fedflower.data.dataset import Dataset, Split, fingerprint_of
+from fedflower.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+OWNERS = "train.owners"
+INDEX_TYPE = "<i8"
+_SPARE_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a cache entry knows besides its arrays."""
+
+    classes: list[str]
+    owner_names: list[str]
+    image_size: int
+    mean: list[float]
+    std: list[float]
+    unreadable: list[str]
+    passed_over: list[str]
+
+
+@dataclass(frozen=True)
+class Entry:
+    dataset: Dataset
+    unreadable: list[str]
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("FEDFLOWER_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedflower"
+
+
+def open_entry(folder: Path, stamp: str) -> Entry | None:
+    """None when the entry is missing, damaged, or made from another state of its source."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["stamp"] != stamp or manifest["checksum"] != fingerprint_of(
+            manifest["contents"], manifest["files"]
+        ):
+            return None
+        contents, files = Contents(**manifest["contents"]), manifest["files"]
+        dataset = _map_dataset(folder, contents, {name: record["sha256"] for name, record in files.items()})
+        # Checked after mapping, so that an entry which is replaced meanwhile never passes.
+        if all(_is_intact(folder / name, **record) for name, record in files.items()):
+            return Entry(dataset, contents.unreadable)
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return None
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Lets one process decode while the others wait for its result."""
+    from filelock import FileLock
+
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder.with_suffix(".lock")).acquire()
+    except OSError as error:
+        raise InputError(f"Cannot write the data cache: {error}. Set FEDFLOWER_CACHE to a writable folder.") from None
+    with lock:
+        yield
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """An empty folder for the lock's holder. Its name is fixed, so the next holder clears what a kill leaves."""
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def commit(staged: Path, folder: Path, contents: Contents, stamp: str) -> None:
+    """Put the staged arrays in place with one rename. Processes that map the old ones keep them."""
+    files = {file.name: _record(file) for file in sorted(staged.iterdir())}
+    described = asdict(contents)
+    manifest = {"stamp": stamp, "contents": described, "files": files, "checksum": fingerprint_of(described, files)}
+    (staged / MANIFEST).write_text(json.dumps(manifest))
+    shutil.rmtree(folder, ignore_errors=True)
+    staged.rename(folder)
+
+
+def require_space(folder: Path, needed_bytes: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed_bytes + _SPARE_BYTES > free:
+        raise InputError(
+            f"The data cache needs {(needed_bytes + _SPARE_BYTES) / 1e9:.2f} GB in {cache_folder()}, which has "
+            f"{free / 1e9:.2f} GB free. Free some space, lower image-size, or set FEDFLOWER_CACHE to a larger disk."
+        )
+
+
+def _record(file: Path) -> dict[str, int | str]:
+    with file.open("r+b") as stream:
+        os.fsync(stream.fileno())
+    status = file.stat()
+    return {"size": status.st_size, "modified": status.st_mtime_ns, "sha256": _sha256(file)}
+
+
+def _is_intact(file: Path, size: int, modified: int, sha256: str) -> bool:
+    # Hashing at every open would cost seconds, so only a file that was touched is read again.
+    status = file.stat()
+    return status.st_size == size and (status.st_mtime_ns == modified or _sha256(file) == sha256)
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def _map_dataset(folder: Path, contents: Contents, digests: dict[str, str]) -> Dataset:
+    def map_split(name: str) -> Split:
+        labels = np.fromfile(folder / f"{name}.labels", dtype=INDEX_TYPE)
+        shape = (len(labels), contents.image_size, contents.image_size, 3)
+        if not len(labels):  # an empty file cannot be mapped
+            return Split(np.empty(shape, dtype=np.uint8), labels)
+        return Split(np.memmap(folder / f"{name}.images", dtype=np.uint8, mode="r", shape=shape), labels)
+
+    mean, std = contents.mean, contents.std
+    return Dataset(
+        train=map_split("train"),
+        test=map_split("test") if "test.labels" in digests else None,
+        classes=tuple(contents.classes),
+        mean=(mean[0], mean[1], mean[2]),
+        std=(std[0], std[1], std[2]),
+        image_size=contents.image_size,
+        fingerprint=fingerprint_of(digests, contents.classes),
+        owners=np.fromfile(folder / OWNERS, dtype=INDEX_TYPE) if OWNERS in digests else None,
+        owner_names=tuple(contents.owner_names),
+        skipped=(*contents.unreadable, *contents.passed_over),
+    )

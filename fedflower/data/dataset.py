@@ -1,0 +1,87 @@
+"""A decoded data set, as the rest of fedflower sees it."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedflower.config import Config
+from fedflower.data.names import fold
+from fedflower.errors import InputError, did_you_mean
+
+Channels = tuple[float, float, float]
+
+_HALF: Channels = (0.5, 0.5, 0.5)
+_IMAGENET: tuple[Channels, Channels] = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    images: np.ndarray
+    """Read-only uint8, N x H x W x 3, mapped from the cache."""
+    labels: np.ndarray
+    """int64 indices into the data set's classes."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    train: Split
+    test: Split | None
+    classes: tuple[str, ...]
+    mean: Channels
+    """Of the training split, for pixels in 0..1; likewise `std`."""
+    std: Channels
+    image_size: int
+    fingerprint: str
+    """A hash of pixels, labels, owners and class names, whatever their path."""
+    owners: np.ndarray | None = None
+    """With `partition = natural`, each training row's index into `owner_names`."""
+    owner_names: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    """The images left out, each with its reason."""
+
+
+def relabel(dataset: Dataset, classes: Sequence[str]) -> Dataset:
+    """Number a device's labels by the fleet's class list, which may hold classes that the device lacks."""
+    classes = tuple(classes)
+    if classes == dataset.classes:
+        return dataset
+    spellings = Counter(map(fold, classes))
+    exact = {name: index for index, name in enumerate(classes)}
+    folded = {fold(name): index for name, index in exact.items() if spellings[fold(name)] == 1}
+    mapping = np.array([exact.get(name, folded.get(fold(name), -1)) for name in dataset.classes], dtype=np.int64)
+    if unknown := [name for name, index in zip(dataset.classes, mapping, strict=True) if index < 0]:
+        raise InputError(
+            f"The data set has classes that the run does not know: {', '.join(map(repr, unknown[:20]))}."
+            f"{did_you_mean(unknown[0], classes)} Rename or remove them, or add them to the run's classes."
+        )
+
+    def renumber(split: Split) -> Split:
+        return replace(split, labels=mapping[split.labels])
+
+    return replace(
+        dataset,
+        train=renumber(dataset.train),
+        test=None if dataset.test is None else renumber(dataset.test),
+        classes=classes,
+        fingerprint=fingerprint_of(dataset.fingerprint, classes),
+    )
+
+
+def normalization(config: Config, dataset: Dataset | None) -> tuple[Channels, Channels]:
+    """The mean and standard deviation per channel, for pixels in 0..1."""
+    if config.normalization == "imagenet":
+        return _IMAGENET
+    if config.normalization == "half" or dataset is None:
+        return _HALF, _HALF
+    return dataset.mean, dataset.std
+
+
+def fingerprint_of(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]

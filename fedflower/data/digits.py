@@ -1,0 +1,16 @@
+"""The handwritten digits that ship with scikit-learn."""
+
+import numpy as np
+
+from fedflower.data.source import Part, Source
+
+_DARKEST = 16
+
+
+def read_digits() -> Source:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = np.rint(digits.images * (255 / _DARKEST)).astype(np.uint8)
+    part = Part(digits.target.astype(np.int64), lambda rows: list(images[list(rows)]), lambda row: f"digit {row}")
+    return Source(tuple(map(str, digits.target_names)), part)

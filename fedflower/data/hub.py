@@ -1,0 +1,66 @@
+"""Data sets from the Hugging Face Hub."""
+
+import threading
+
+from fedflower.config import Config
+from fedflower.data.arrow import quiet_datasets, source_of_tables
+from fedflower.data.names import TRAIN, split_named
+from fedflower.data.source import Source
+from fedflower.errors import InputError, did_you_mean
+
+PROBE_SECONDS = 5.0
+
+
+def read_hub(name: str, config: Config) -> Source:
+    """`name` is a Hub id, with `:subset` after it where the set has several."""
+    repository, _, subset = name.partition(":")
+    offline = _probe(repository)
+    import datasets
+
+    try:
+        with quiet_datasets(progress=True):
+            tables = datasets.load_dataset(repository, subset or None)
+    except Exception as error:  # the library raises many types, from several HTTP clients
+        if offline:
+            raise _refusal(repository, "HF_HUB_OFFLINE is set, and it has not been downloaded. Unset it") from None
+        raise _refusal(repository, f"the download failed ({error}). Try again, name a subset as ID:SUBSET") from None
+    splits = {kind: table for split, table in tables.items() if (kind := split_named(split))}
+    if len(tables) == 1:
+        splits = {TRAIN: next(iter(tables.values()))}
+    if TRAIN not in splits:
+        raise InputError(f"{name} has the splits {', '.join(tables)}, and none is named train. Use a local copy.")
+    return source_of_tables(splits, name, config)
+
+
+def _probe(repository: str) -> bool:
+    """Refuse within seconds what the library would retry for minutes. True when the user has chosen to be offline."""
+    from huggingface_hub import HfApi, constants, errors
+
+    if constants.HF_HUB_OFFLINE:
+        return True
+    outcome: list[Exception | None] = []
+
+    def ask() -> None:
+        try:
+            HfApi().dataset_info(repository, timeout=PROBE_SECONDS)
+            outcome.append(None)
+        except Exception as error:
+            outcome.append(error)
+
+    # A thread, since no timeout of the HTTP client covers name resolution or retries.
+    asker = threading.Thread(target=ask, daemon=True)
+    asker.start()
+    asker.join(PROBE_SECONDS)
+    problem = outcome[0] if outcome else TimeoutError()
+    if problem is None:
+        return False
+    if isinstance(problem, errors.RepositoryNotFoundError | errors.HFValidationError):
+        raise _refusal(repository, "the Hub has no such public data set. Check the id, log in with `hf auth login`")
+    raise _refusal(repository, f"the Hub at {constants.ENDPOINT} cannot be reached. Check the network")
+
+
+def _refusal(repository: str, cause_and_remedy: str) -> InputError:
+    return InputError(
+        f"dataset: {repository!r} is no local path, and {cause_and_remedy}, or set dataset to a local folder "
+        f"or to digits, which needs no download.{did_you_mean(repository, ('digits', 'cifar10'))}"
+    )

@@ -1,0 +1,129 @@
+"""Deals training rows to clients. Clients are served in order, so a smaller population is a prefix of a larger one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedflower.config import Config
+from fedflower.data.dataset import Dataset
+from fedflower.errors import InputError
+from fedflower.seeds import generator
+
+MAX_DEALT_ROWS = 100_000_000
+
+
+def split_clients(config: Config, dataset: Dataset) -> list[np.ndarray]:
+    """Each client's rows of the training split."""
+    if config.partition == "natural":
+        return _natural(config.num_clients, dataset)
+    size = _client_size(config, len(dataset.train))
+    labels = dataset.train.labels
+    pools = _Pools(np.zeros_like(labels) if config.partition == "iid" else labels, generator(config.seed, "pools"))
+    if config.partition == "iid":
+        return [pools.take(np.array([size])) for _ in range(config.num_clients)]
+    if config.partition == "labels":
+        return _consecutive_labels(pools, config.num_clients, size, config.labels_per_client)
+    rng = generator(config.seed, "dirichlet")
+    return [
+        pools.take(_dirichlet_counts(pools, size, config.dirichlet_alpha, config.dirichlet_disjoint, rng))
+        for _ in range(config.num_clients)
+    ]
+
+
+def label_counts(dataset: Dataset, rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Images per client (rows) and class (columns)."""
+    counts = np.zeros((len(rows), len(dataset.classes)), dtype=np.int64)
+    for client, held in enumerate(rows):
+        counts[client] = np.bincount(dataset.train.labels[np.asarray(held, dtype=np.int64)], minlength=counts.shape[1])
+    return counts
+
+
+def describe_split(rows: Sequence[np.ndarray]) -> str:
+    """For example: `100 clients, 500 images each; 45,757 distinct images of 50,000 dealt; no client is empty`."""
+    sizes = np.array([len(held) for held in rows])
+    smallest, largest, empty = sizes.min(), sizes.max(), np.count_nonzero(sizes == 0)
+    spread = _count(largest, "image") + " each"
+    if smallest < largest:
+        spread = f"{smallest:,} to {spread} (median {np.median(sizes):,.0f})"
+    distinct = np.count_nonzero(np.bincount(np.concatenate(rows).astype(np.int64)))
+    emptiness = "no client is" if not empty else "1 client is" if empty == 1 else f"{empty:,} clients are"
+    return (
+        f"{_count(len(rows), 'client')}, {spread}; "
+        f"{_count(distinct, 'distinct image')} of {sizes.sum():,} dealt; {emptiness} empty"
+    )
+
+
+def _count(number: int | np.integer, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+class _Pools:
+    """A shuffled list of rows for each class that has any, with a cursor that restarts at the list's end."""
+
+    def __init__(self, labels: np.ndarray, rng: np.random.Generator) -> None:
+        shuffled = rng.permutation(len(labels))
+        self._rows = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        self.sizes = np.unique(labels, return_counts=True)[1]
+        self._starts = np.cumsum(self.sizes) - self.sizes
+        self.taken = np.zeros_like(self.sizes)
+
+    def take(self, counts: np.ndarray) -> np.ndarray:
+        pool = np.repeat(np.arange(len(counts)), counts)
+        place_in_request = np.arange(len(pool)) - (np.cumsum(counts) - counts)[pool]
+        rows = self._rows[self._starts[pool] + (self.taken[pool] + place_in_request) % self.sizes[pool]]
+        self.taken += counts
+        return rows
+
+
+def _client_size(config: Config, images: int) -> int:
+    clients = config.num_clients
+    size = config.samples_per_client or images // clients
+    if size == 0:
+        raise InputError(
+            f"num-clients = {clients} exceeds the {images} training images. Lower it to {images} or less, "
+            "or set samples-per-client, which lets clients share images."
+        )
+    demand = f"num-clients = {clients} with samples-per-client = {size} needs {clients * size:,} images"
+    if config.partition == "dirichlet" and config.dirichlet_disjoint and clients * size > images:
+        raise InputError(f"{demand}, and there are {images:,}. Lower either, or set dirichlet-disjoint = false.")
+    if clients * size > MAX_DEALT_ROWS:
+        raise InputError(f"{demand}, and the limit is {MAX_DEALT_ROWS:,}. Lower either.")
+    return size
+
+
+def _dirichlet_counts(pools: _Pools, size: int, alpha: float, disjoint: bool, rng: np.random.Generator) -> np.ndarray:
+    """Multinomial(size, q) with q ~ Dirichlet(alpha); if disjoint, q is renormalised over the classes with stock."""
+    classes = len(pools.sizes)
+    # Gamma(a) = Gamma(a + 1) * U^(1/a). In logarithms, a tiny alpha does not round the smaller shares to zero.
+    log_shares = np.log(rng.standard_gamma(alpha + 1, classes)) - rng.standard_exponential(classes) / alpha
+    stock = pools.sizes - pools.taken if disjoint else np.full(classes, size)
+    counts = np.zeros(classes, dtype=np.int64)
+    while missing := size - counts.sum():
+        open_classes = np.flatnonzero(counts < stock)
+        shares = np.exp(log_shares[open_classes] - log_shares[open_classes].max())
+        counts[open_classes] += rng.multinomial(missing, shares / shares.sum())
+        np.minimum(counts, stock, out=counts)
+    return counts
+
+
+def _consecutive_labels(pools: _Pools, clients: int, size: int, labels_per_client: int) -> list[np.ndarray]:
+    """Client i holds labels i, i + 1, ... in equal parts, with the remainder on the first of them."""
+    classes = len(pools.sizes)
+    if labels_per_client > classes:
+        raise InputError(
+            f"labels-per-client = {labels_per_client} exceeds the {classes} classes with training images. Lower it."
+        )
+    first = np.zeros(classes, dtype=np.int64)
+    first[:labels_per_client] = size // labels_per_client
+    first[: size % labels_per_client] += 1
+    return [pools.take(np.roll(first, client)) for client in range(clients)]
+
+
+def _natural(clients: int, dataset: Dataset) -> list[np.ndarray]:
+    if dataset.owners is None:
+        raise InputError("partition = natural needs a folder or a column per client. Choose another partition.")
+    found = len(dataset.owner_names)
+    if clients != found:
+        raise InputError(f"The data set has {found} clients, but num-clients = {clients}. Set num-clients = {found}.")
+    ends = np.cumsum(np.bincount(dataset.owners, minlength=found))
+    return np.split(np.argsort(dataset.owners, kind="stable"), ends[:-1])
