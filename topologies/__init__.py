@@ -6,6 +6,7 @@
 """
 
 from .checks import MAX_EDGES, MAX_NODES, TopologyError, check_mixing_matrix
+from .files import read_topology
 from .kinds import KINDS, build
 from .spectra import kappa, monotone_kappa
 from .text import from_text, to_text
@@ -26,5 +27,6 @@ __all__ = [
     "kappa",
     "metropolis_hastings",
     "monotone_kappa",
+    "read_topology",
     "to_text",
 ]

@@ -86,7 +86,7 @@ def _square(array: Any) -> csr_array:
         raise TopologyError(f"The matrix has shape {array.shape}. It must be square, with a row and column per node.")
     entries = array.count_nonzero() if issparse(array) else np.count_nonzero(array)
     check_size(array.shape[0], (int(entries) - array.shape[0]) // 2)
-    matrix = csr_array(array, dtype=np.float64, copy=True)
+    matrix = csr_array(array.astype(np.float32) if array.dtype == np.float16 else array, dtype=np.float64, copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
     return matrix
