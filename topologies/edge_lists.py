@@ -1,6 +1,7 @@
 """Tables with an edge per row."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from .weights import from_graph
 _SOURCE_WORDS = {"source", "src", "from", "start", "sender", "origin"}
 _TARGET_WORDS = {"target", "dst", "dest", "destination", "to", "end", "receiver"}
 _TITLE_ROWS = 10
+_MISSING_VALUE = re.compile(r"nan|-?inf|#?n/a|null|none|-+|\?+|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
 class Header(NamedTuple):
@@ -61,6 +63,7 @@ def from_edge_table(lines: list[Line], header: Header | None, name: str) -> Topo
                 f"Line {line.number} ({' | '.join(line.cells)[:80]}) is not an edge like the others. "
                 "Write two nodes on it, or remove it."
             )
+    _check_labels([(line.number, line.cells[column]) for line in lines for column in (source, target)])
     node_of = node_keys(line.cells[column] for line in lines for column in (source, target))
     graph = nx.Graph()
     graph.add_nodes_from(sorted(set(node_of.values()), key=_natural_order))
@@ -89,8 +92,9 @@ def node_keys(labels: Iterable[str]) -> dict[str, int | str]:
         return numbers
     spellings: dict[str, str] = {}
     for label in distinct:
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
-            raise TopologyError(f"Nodes {other!r} and {label!r} differ only in letter case. Use one spelling.")
+        plain = unicodedata.normalize("NFKC", label).casefold().strip(" .,;*'")
+        if (other := spellings.setdefault(plain, label)) != label:
+            raise TopologyError(f"Nodes {other!r} and {label!r} look alike. Use one spelling, or distinct names.")
     return {label: label for label in distinct}
 
 
@@ -121,6 +125,16 @@ def _without_words_above_numbers(lines: list[Line]) -> list[Line]:
     start = is_words.index(False) if False in is_words else 0
     numbered = all(whole_number(cell) is not None for line in lines[start:] for cell in line.cells[:2] if cell)
     return lines[start:] if numbered else lines
+
+
+def _check_labels(labels: list[tuple[int, str]]) -> None:
+    """Any text would do as a node, so a damaged cell must be caught before it becomes one."""
+    words = [(line, label) for line, label in labels if whole_number(label) is None]
+    for line, label in words:
+        if _MISSING_VALUE.fullmatch(label) or (len(words) == 1 and len(labels) > 2):
+            raise TopologyError(
+                f"Line {line} has {label!r}, which does not look like the other nodes. Mend it, or remove the line."
+            )
 
 
 def _check_numbering(nodes: list[int | str]) -> None:

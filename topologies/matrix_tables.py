@@ -21,14 +21,20 @@ def looks_like_matrix(lines: list[Line]) -> bool:
         return False
     if Counter(map(len, body)).most_common(1)[0][0] > 3:
         return True
-    if not rows[0][0] and len(rows) == len(rows[0]):
+    return _is_small_matrix(rows, body)
+
+
+def _is_small_matrix(rows: list[list[str]], body: list[list[str]]) -> bool:
+    """With up to three columns, a matrix shows by its labels, its symmetry, or values that all lie within 0..1."""
+    top, side = rows[0], [cells[0] for cells in rows[1:]]
+    if len(rows) == len(top) and (not top[0] or (len(top) == 3 and top[1:] == side)):
         return True
-    # With up to three columns either is possible, but only weights all lie within 0..1.
-    if len(body) > 1 and all((value := number(cell)) is not None and value <= 1 for row in body for cell in row[:2]):
-        return True
+    if len(body) == 4 and body[0] in (["0", "1", "2"], ["1", "2", "3"]):
+        body = body[1:]
     values = [[number(cell) for cell in cells] for cells in body]
-    is_symmetric = len(body) == 3 and values == [list(column) for column in zip(*values, strict=False)]
-    return is_symmetric or (len(rows) == 3 and rows[0][1:] == [cells[0] for cells in rows[1:]] and len(rows[0]) == 3)
+    if len(body) > 1 and all(value is not None and value <= 1 for row in values for value in row[:2]):
+        return True
+    return len(body) == 3 and values == [list(column) for column in zip(*values, strict=False)]
 
 
 def from_matrix_table(lines: list[Line], name: str) -> Topology:

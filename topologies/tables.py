@@ -13,7 +13,8 @@ from .checks import TopologyError
 
 # On a tie the first wins: a comma beside a semicolon is a decimal comma.
 _SEPARATORS = ("\t", ";", "|", ",", " ")
-_COMMENT = re.compile(r"\s*(#(?!\d)|%|\"?sep=.\"?$)")
+# "#1" is a node, and "#N/A" or "#REF!" a spreadsheet's error: neither starts a comment.
+_COMMENT = re.compile(r"\s*(#(?!\d|N/A|[A-Z/0]+[!?])|%|```|\"?sep=.\"?$)")
 _NETWORKX_ATTRIBUTES = re.compile(r"\{(?:.*'weight': ([^,}]+))?.*\}\s*$")
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?(%|/ ?[1-9]\d*)?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
@@ -58,7 +59,7 @@ def read_table(text: str) -> list[Line]:
 @lru_cache(maxsize=4096)
 def number(cell: str) -> float | None:
     """Reads 0.25, 0,25, 1/4, 25%, TRUE and FALSE; None for anything else."""
-    text = cell.lower().lstrip("'").replace(",", ".").replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", cell).lower().lstrip("'").replace(",", ".").replace("\u2212", "-")
     if text in ("true", "false"):
         return float(text == "true")
     if not (match := _NUMBER.fullmatch(text)):

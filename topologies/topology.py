@@ -33,6 +33,11 @@ class Topology:
         """Steps after which the graph repeats; 1 for a fixed graph."""
         return self.mixing.period
 
+    @property
+    def lattice(self) -> tuple[int, ...]:
+        """(rows, columns) on a torus, which clients fill row by row; otherwise (m,)."""
+        return self.mixing.shape if isinstance(self.mixing, Circulant) else (self.num_clients,)
+
     @cached_property
     def degree(self) -> int:
         """The most neighbours that a client hears in one step, itself excluded."""

@@ -70,6 +70,8 @@ def from_graph(graph: "nx.Graph", *, name: str = "graph") -> Topology:
         with suppress(ValueError, TypeError):
             return from_matrix(nx.to_scipy_sparse_array(graph, nodes, dtype=float), name=name, node_names=names)
         notes = ("The edge weights do not form a mixing matrix, so Metropolis-Hastings weights replace them.",)
+        graph = graph.copy()
+        graph.remove_edges_from([edge for *edge, weight in graph.edges(data="weight") if weight == 0])
     links = nx.to_scipy_sparse_array(graph, nodes, weight=None) != 0
     linked = from_matrix(links, name=name, node_names=names)
     return Topology(name, linked.mixing, linked.node_names, notes)
