@@ -88,19 +88,18 @@ def _print_advice(advice: "Advice", training: "Training", constants: "Constants"
     from rich.console import Console
     from rich.table import Table
 
-    table = Table("#", "Option", "Links", "Risk order", "Gap bound", "Why", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table("#", "Option", "Connections", "Excess risk", "Gap bound", box=box.SIMPLE_HEAD, pad_edge=False)
     fitting = [option for option in advice.options if option.fits]
     for rank, option in enumerate(fitting, start=1):
         bound = f"{option.bound.closed:.3g}" + " (vacuous)" * option.bound.vacuous
-        risk = f"{option.excess_risk:.3g}"
-        table.add_row(str(rank), option.name, str(option.connections), risk, bound, "; ".join(option.reasons))
+        table.add_row(str(rank), option.name, str(option.connections), f"~{option.excess_risk:.3g}", bound)
 
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(advice.verdict, style="bold")
     console.print(table)
-    for option in advice.options:
-        if not option.fits:
-            console.print(f"Does not fit: {option.name} {option.reasons[0]}.")
+    for rank, option in enumerate(advice.options, start=1):
+        label = f"{rank}." if option.fits else f"Not {option.name}:"
+        console.print(f"{label} {'; '.join(option.reasons)}")
     settings = {**fitting[0].settings, "num-clients": training.clients}
     command = " ".join(f"--set {key}={value}" for key, value in settings.items())
     console.print(f"\nTo run the first: fedflower run {command}\n", soft_wrap=True)
