@@ -103,7 +103,7 @@ def crop_boxes(count: int, side: int, rng: np.random.Generator) -> np.ndarray:
     area = side**2 * rng.uniform(*_CROP_AREA, (count, _CROP_ATTEMPTS))
     ratio = np.exp(rng.uniform(np.log(_CROP_RATIO[0]), np.log(_CROP_RATIO[1]), (count, _CROP_ATTEMPTS)))
     shapes = np.rint(np.sqrt([area / ratio, area * ratio])).astype(np.int64)
-    fits = ((shapes > 0) & (shapes <= side)).all(axis=0)
+    fits = (shapes.min(axis=0) > 0) & (shapes.max(axis=0) <= side)
     shape = np.where(fits.any(axis=1), shapes[:, np.arange(count), fits.argmax(axis=1)], side)
     return np.concatenate([rng.integers(0, side - shape + 1), shape])
 

@@ -1,6 +1,7 @@
 """Decodes a source into the cache's arrays, a few images at a time."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,7 @@ _SIZE_SAMPLE = 1000
 _IMAGES_PER_TASK = 32
 _MAX_THREADS = 8
 _PIXELS_PER_PASS = 2**20
+_NOTICEABLE_WORK = 100_000  # images times their side: about a second, and more for photos
 
 Decoded = np.ndarray | str
 """The pixels, or the reason why there are none."""
@@ -38,7 +40,10 @@ def write_arrays(source: Source, folder: Path, image_size: int, test_share: floa
     unreadable: list[str] = []
     with quiet_decoders():
         size = image_size or _choose_size(source.train)
-        cache.require_space(folder, sum(len(rows) for _, rows in plan.values()) * (3 * size**2 + 16))
+        count = sum(len(rows) for _, rows in plan.values())
+        cache.require_space(folder, count * (3 * size**2 + 16))
+        if count * size > _NOTICEABLE_WORK and sys.stderr.isatty():
+            print(f"Decoding {count:,} images into {cache.cache_folder()}, once.", file=sys.stderr)
         kept = {name: _write_split(part, rows, size, folder / name, unreadable) for name, (part, rows) in plan.items()}
     if not len(kept["train"]):
         example = f" The first is {unreadable[0]}." if unreadable else ""

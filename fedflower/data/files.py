@@ -68,5 +68,5 @@ def stamp_of(paths: Iterable[str | Path], *extra: object) -> str:
             state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         except (OSError, ValueError):
             state = "missing"
-        digest.update(os.fsencode(f"{path}\0{state}\0"))
+        digest.update(ascii((str(path), state)).encode())
     return digest.hexdigest()

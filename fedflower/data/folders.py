@@ -12,9 +12,10 @@ def read_folders(listing: Listing, natural: bool) -> Source:
     layout = "CLIENT/CLASS/IMAGE" if natural else "CLASS/IMAGE"
     depth = 2 if natural else 1
     images = listing.ending_in(IMAGE_SUFFIXES)
-    top = _unwrap({parts[:-1] for parts in images}, depth)
+    top = _unwrap({parts[:-1] for parts in images if len(parts) > 1}, depth)
     places = {parts[:-1]: _take_split(parts[len(top) : -1], depth) for parts in images}
-    has_train_folder = any(split == TRAIN for split, _ in places.values())
+    splits = {split for split, _ in places.values() if split}
+    has_train_folder = TRAIN in splits
 
     files, passed_over = [], []
     for parts in images:
@@ -25,6 +26,11 @@ def read_folders(listing: Listing, natural: bool) -> Source:
         elif len(folders) < depth or (has_train_folder and not split and split_named(folders[depth - 1])):
             passed_over.append(f"{path}: in no class folder")
         elif has_train_folder and not split and not natural:
+            if splits == {TRAIN}:
+                raise InputError(
+                    f"{path} lies beside a train folder that has subfolders, so `train` may be a split or a class. "
+                    "Set dataset to the train folder itself, or to a CSV of file and label."
+                )
             passed_over.append(f"{path}: outside the train and test folders")
         else:
             files.append(ImageFile(path, folders[depth - 1], TRAIN, folders[0] if natural else ""))

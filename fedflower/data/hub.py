@@ -60,7 +60,8 @@ def _probe(repository: str) -> bool:
 
 
 def _refusal(repository: str, cause_and_remedy: str) -> InputError:
+    hint = "" if "/" in repository else did_you_mean(repository, ("digits", "cifar10"))
     return InputError(
-        f"dataset: {repository!r} is no local path, and {cause_and_remedy}, or set dataset to a local folder "
-        f"or to digits, which needs no download.{did_you_mean(repository, ('digits', 'cifar10'))}"
+        f"Cannot get the data set {repository!r}, which is no local path: {cause_and_remedy}, "
+        f"or set dataset to a local folder or to digits, which needs no download.{hint}"
     )

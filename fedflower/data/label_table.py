@@ -21,6 +21,8 @@ MAX_TABLE_BYTES = 2**30
 _DELIMITERS = ",;\t| "
 _SAMPLE_CHARACTERS = 2**16
 _IMAGE_ENDINGS = tuple(IMAGE_SUFFIXES)
+# What spreadsheets and pandas write for a missing value. `none` and `NA` can be real classes.
+_PLACEHOLDER = re.compile(r"nan|-?inf|#?n/a|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -82,7 +84,7 @@ def _read_text(table: Path) -> str:
 def _rows(text: str, delimiter: str) -> list[Row]:
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
     rows = (Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    return [row for row in rows if any(row.cells) and not (row.cells[0].startswith("#") and _is_comment(row))]
+    return [row for row in rows if any(row.cells) and not (row.cells[0].startswith(("#", "```")) and _is_comment(row))]
 
 
 def _is_comment(row: Row) -> bool:
@@ -161,13 +163,23 @@ def _column(body: Sequence[Row], position: int) -> list[str]:
 
 
 def _cell(table: Path, row: Row, position: int, what: str) -> str:
-    if position < len(row.cells) and row.cells[position]:
-        return row.cells[position]
-    raise InputError(f"{table}, line {row.line} has no {what}. Fill it in, or remove the line.")
+    cell = row.cells[position] if position < len(row.cells) else ""
+    if not cell or _PLACEHOLDER.fullmatch(cell):
+        found = f", only {cell!r}" if cell else ""
+        raise InputError(f"{table}, line {row.line} has no {what}{found}. Fill it in, or remove the line.")
+    if re.search(r"[\x00-\x1f]", cell):
+        raise InputError(
+            f"{table}, line {row.line}: the {what} {cell[:60]!r} holds a line break or a control character. "
+            "Remove it, or close the open quote."
+        )
+    return cell
 
 
 def _whole_number(name: str) -> str:
-    """Spreadsheets and pandas write the class 3 as 3.0 or 3,0."""
+    """Spreadsheets and pandas write the class 3 as 3.0, 3,0 or 3E+00."""
+    if re.fullmatch(r"\d([.,]\d+)?E\+0\d", name, re.IGNORECASE):
+        number = float(name.replace(",", "."))
+        return str(int(number)) if number.is_integer() else name
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name)
 
 
@@ -175,4 +187,5 @@ def _locate(folder: Path, written: str) -> Path:
     """The file, even if it was written with Windows' separators or another system's form of accents."""
     forward = os.path.expanduser(written.replace("\\", "/"))
     spellings = (written, forward, unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward))
-    return folder / next((name for name in spellings if os.path.exists(folder / name)), forward)
+    candidates = (folder / os.fsdecode(name.encode()) for name in spellings)  # UTF-8, whatever the locale
+    return next(filter(os.path.exists, candidates), folder / forward)

@@ -26,13 +26,15 @@ def split_named(name: str) -> str | None:
 
 
 def tidy(name: str) -> str:
-    """One spelling of accents (macOS decomposes them) and of spaces."""
+    """One spelling of accents (macOS decomposes them) and of spaces, and valid Unicode whatever the file system."""
+    name = name.encode(errors="surrogateescape").decode(errors="replace")
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def fold(name: str) -> str:
     """What two spellings of one name share. A single letter keeps its case, as in a set of handwriting."""
-    name = tidy(name)
+    name = unicodedata.normalize("NFKC", tidy(name))
+    name = name.rstrip(".") or name
     return name.casefold() if len(name) > 1 else name
 
 
@@ -40,7 +42,7 @@ def number_names(names: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int]]
     """The distinct names in counting order (2 before 10), each in its commonest spelling; every spelling's index."""
     counts = Counter(names)
     commonest: dict[str, str] = {}
-    for spelling in sorted(counts, key=lambda spelling: (-counts[spelling], spelling)):
+    for spelling, _ in counts.most_common():
         commonest.setdefault(fold(spelling), tidy(spelling))
     order = {folded: index for index, folded in enumerate(sorted(commonest, key=_counting_order))}
     return tuple(commonest[folded] for folded in order), {spelling: order[fold(spelling)] for spelling in counts}
