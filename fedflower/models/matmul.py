@@ -1,0 +1,32 @@
+"""Matrix products through oneDNN, which on AMD processors is up to twice as fast as PyTorch's default BLAS."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def times_transposed(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right.T, without autograd."""
+    if _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32:
+        return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right, None, "none", [], "")
+    return left @ right.t()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return times_transposed(inputs, weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, weight = ctx.saved_tensors
+        return times_transposed(upstream, weight.t()), times_transposed(upstream.t(), inputs.t())
+
+
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    return _Linear.apply(inputs, weight)

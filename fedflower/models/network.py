@@ -1,0 +1,161 @@
+"""One interface over every model: a flat vector of weights, features, and a head."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedflower.models.architectures import Architecture
+from fedflower.models.fast_path import replace_convolutions
+from fedflower.models.tap_conv import TapConv
+
+_ALIGNMENT = 16  # elements; vector loads slow down when they straddle cache lines
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Where one parameter or buffer lies in the flat vector."""
+
+    name: str
+    span: slice
+    shape: torch.Size
+    channels_last: bool
+
+    @property
+    def owner(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    def shaped(self, flat: Tensor) -> Tensor:
+        if not self.channels_last:
+            return flat[self.span].view(self.shape)
+        out_channels, in_channels, height, width = self.shape
+        return flat[self.span].view(out_channels, height, width, in_channels).permute(0, 3, 1, 2)
+
+    def flattened(self, tensor: Tensor) -> Tensor:
+        return (tensor.permute(0, 2, 3, 1) if self.channels_last else tensor).reshape(-1)
+
+
+class Network:
+    """Takes over `module`. Its parameters, then its float buffers, become views of `flat`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        architecture: Architecture,
+        fast: bool,
+        device: torch.device | str = "cpu",
+        precision: str = "float32",
+    ) -> None:
+        self.architecture, self.fast, self.device = architecture, fast, torch.device(device)
+        self.dtype = torch.float64 if precision == "float64" else torch.float32
+        self._autocast = precision == "bf16"
+        calls = architecture.trace(module.to(self.dtype))
+        self.head_name = architecture.head(calls).name
+        if fast:
+            replace_convolutions(module, calls)
+        self.module = module.to(self.device)
+
+        parameters = dict(module.named_parameters())
+        persistent = module.state_dict().keys()
+        buffers = {name: buffer for name, buffer in module.named_buffers() if name in persistent}
+        statistics = {name: buffer for name, buffer in buffers.items() if buffer.is_floating_point()}
+        self.counters = {name: buffer for name, buffer in buffers.items() if name not in statistics}
+        self.tensors: dict[str, Tensor] = {**parameters, **statistics}
+        segments, end = [], 0
+        for name, tensor in self.tensors.items():
+            start = -(-end // _ALIGNMENT) * _ALIGNMENT
+            end = start + tensor.numel()
+            segments.append(Segment(name, slice(start, end), tensor.shape, fast and tensor.ndim == 4))
+        self.parameters, self.statistics = segments[: len(parameters)], segments[len(parameters) :]
+        self.flat = torch.zeros(end, dtype=self.dtype, device=self.device)
+        for segment in segments:
+            tensor = self.tensors[segment.name]
+            tensor.data = segment.shaped(self.flat).copy_(tensor.detach())
+
+    def __call__(self, images: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Logits. `weights` is another flat vector to use instead of the own, in evaluation mode."""
+        images = images if self.fast else images.contiguous()
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast, cache_enabled=False):
+            if weights is None:
+                return self.module(images).to(self.dtype)
+            was_training = self.module.training
+            try:
+                tensors = {segment.name: segment.shaped(weights) for segment in self.parameters + self.statistics}
+                return torch.func.functional_call(self.module.eval(), tensors, (images,)).to(self.dtype)
+            finally:
+                self.module.train(was_training)
+
+    def features_and_logits(self, images: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The head's input, a row per image, and its output."""
+        seen: list[Tensor] = []
+        with self.module.get_submodule(self.head_name).register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            logits = self(images, weights)
+        return seen[-1].flatten(1).to(self.dtype), logits
+
+    def layers(self) -> list[list[Segment]]:
+        """The parameters, grouped by the module that owns them."""
+        by_owner: dict[str, list[Segment]] = {}
+        for segment in self.parameters:
+            by_owner.setdefault(segment.owner, []).append(segment)
+        return list(by_owner.values())
+
+    def is_dormant(self, segment: Segment) -> bool:
+        return segment.name.endswith("dormant") and isinstance(self.module.get_submodule(segment.owner), TapConv)
+
+    def batchnorm_modules(self) -> set[str]:
+        batchnorm = nn.modules.batchnorm._BatchNorm
+        return {name for name, module in self.module.named_modules() if isinstance(module, batchnorm)}
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The model as it travels. On a CPU, `weights` is a view that the next training overwrites."""
+        model = {"weights": self.flat.cpu().numpy()}
+        if self.counters:
+            model["counters"] = torch.cat([value.reshape(-1).long() for value in self.counters.values()]).cpu().numpy()
+        return model
+
+    def load(self, model: Mapping[str, np.ndarray]) -> None:
+        self.flat.copy_(as_tensor(model["weights"]))
+        for name, value in self._counter_values(model).items():
+            self.counters[name].copy_(value)
+
+    def stock_state(self, model: Mapping[str, np.ndarray], initial: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`model` as a state dict of the stock architecture. `initial`, the first one, has the dormant weights."""
+        flat = as_tensor(model["weights"])
+        state = {segment.name: segment.shaped(flat) for segment in self.parameters + self.statistics}
+        state |= self._counter_values(model)
+        for name, module in self.module.named_modules():
+            if isinstance(module, TapConv):
+                key = f"{name}.weight"
+                state[key] = module.stock_weight(state[key], state.get(f"{name}.dormant"), initial[key].to(self.dtype))
+        # A tensor that the model holds under two names is in the flat vector once.
+        first_name = {id(tensor): name for name, tensor in (self.tensors | self.counters).items()}
+        held = self.module.state_dict(keep_vars=True)
+        return {key: state[first_name[id(held[key])]].clone(memory_format=torch.contiguous_format) for key in initial}
+
+    def _counter_values(self, model: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        if not self.counters:
+            return {}
+        values = as_tensor(model["counters"]).split([counter.numel() for counter in self.counters.values()])
+        pairs = zip(self.counters.items(), values, strict=True)
+        return {name: value.view(counter.shape).to(counter.dtype) for (name, counter), value in pairs}
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
+    """torch does not take read-only memory."""
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+def fast_path_agrees(module: nn.Module, architecture: Architecture) -> bool:
+    """False for a model that the fast path would change or break, say by calling `view` on its maps."""
+    size = architecture.input_size
+    images = torch.randn(2, size, size, 3, generator=torch.Generator().manual_seed(0)).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        expected = module.eval()(images.contiguous())
+        try:
+            found = Network(copy.deepcopy(module), architecture, fast=True)(images)
+        except (RuntimeError, AttributeError, IndexError):
+            return False
+    return torch.allclose(found, expected, rtol=1e-3, atol=1e-3 * float(expected.abs().max()))

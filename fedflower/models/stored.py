@@ -1,0 +1,30 @@
+"""The trained model of a run folder."""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fedflower.data.batches import Preprocessor
+from fedflower.errors import InputError
+from fedflower.models.architectures import Architecture
+from fedflower.models.weights import read_state
+from fedflower.runs.reader import Run, load_run
+
+
+def load_model(run: Run | str | Path, file: Path | None = None) -> nn.Module:
+    """The stock architecture in float32 and evaluation mode, with the run's model or the weights in `file`."""
+    run = run if isinstance(run, Run) else load_run(run)
+    file = file or run.path / "model.safetensors"
+    if not file.exists():
+        raise InputError(f"{file} does not exist: the run is {run.status}. Finish it with `fedflower resume`.")
+    config = run.config.replace(input_size=run.info["input_size"])
+    architecture = Architecture.of(config, len(run.info["classes"]), run.info["image_size"])
+    with torch.random.fork_rng(devices=[]):
+        return architecture.with_state(read_state(file)).float().eval()
+
+
+def preprocessor(run: Run) -> Preprocessor:
+    """Its `test` method turns uint8 images of the run's `image_size` into the model's input."""
+    normalization = run.info["normalization"]
+    return Preprocessor(normalization["mean"], normalization["std"], run.info["input_size"], "none")

@@ -1,0 +1,75 @@
+"""The plain rule, whose hooks the others override."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedflower.config import Config
+from fedflower.models.network import Network, Segment
+from fedflower.training.trainer import Trainer
+
+
+class LocalRule:
+    """How a client trains. One instance serves one client for one round, with the received model already loaded.
+
+    `state` maps names to tensors, and lasts from one of the client's rounds to its next.
+    """
+
+    personalises: ClassVar[bool] = False
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.config, self.network, self.state = trainer.config, trainer.network, trainer.state
+        self.segments = self.trained_segments()
+
+    @classmethod
+    def check(cls, config: Config, network: Network) -> None:
+        """Raise InputError, before any training, where the rule cannot work."""
+
+    @classmethod
+    def exact_on_fast_path(cls, config: Config) -> bool:
+        """Whether weights that never get a data gradient stay a multiple of their first value. See TapConv."""
+        return True
+
+    @classmethod
+    def stored_models(cls, config: Config) -> float:
+        """How many models' worth a client keeps in `state`, for `fedflower plan`."""
+        return 0
+
+    def trained_segments(self) -> list[Segment]:
+        return self.trainer.trainable()
+
+    def private_tensors(self) -> list[str]:
+        """Names of the parameters and buffers that never leave the client."""
+        if self.config.batchnorm_statistics == "average":
+            return []
+        return self._in_batchnorm([segment.name for segment in self.network.statistics] + list(self.network.counters))
+
+    def prepare(self) -> None:
+        """Before training. It may change the weights."""
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(self.network(images), labels)
+
+    def gradients(self, images: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The loss, and a flat gradient for each of `segments`. Clipping and weight decay come afterwards."""
+        loss = self.loss(images, labels)
+        return loss, self.trainer.differentiate(loss, self.segments)
+
+    def finish(self) -> None:
+        """After training. The weights that it leaves are sent back."""
+
+    def personalise(self) -> None:
+        """Turn the received model into the client's personalised one, to be scored. `state` is not stored."""
+
+    def pull_towards(self, anchor: Tensor, strength: float, gradients: list[Tensor]) -> list[Tensor]:
+        """Add the gradient of strength/2 * |w - anchor|^2."""
+        for segment, gradient in zip(self.segments, gradients, strict=True):
+            gradient.add_(torch.sub(self.network.flat[segment.span], anchor[segment.span]), alpha=strength)
+        return gradients
+
+    def _in_batchnorm(self, names: list[str]) -> list[str]:
+        modules = self.network.batchnorm_modules()
+        return [name for name in names if name.rpartition(".")[0] in modules]

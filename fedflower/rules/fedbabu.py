@@ -1,0 +1,24 @@
+"""FedBABU: train the body under a head that stays at its shared first value; fine-tune all of it to personalise."""
+
+from fedflower.config import Config
+from fedflower.errors import InputError
+from fedflower.models.network import Network, Segment
+from fedflower.rules.base import LocalRule
+
+
+class FedBabu(LocalRule):
+    personalises = True
+
+    @classmethod
+    def check(cls, config: Config, network: Network) -> None:
+        if not any(network.tensors[s.name].requires_grad for s in network.parameters if s.owner != network.head_name):
+            raise InputError(f"local-rule = fedbabu freezes the head, and {config.model} has nothing else to train.")
+
+    def trained_segments(self) -> list[Segment]:
+        return [segment for segment in super().trained_segments() if segment.owner != self.network.head_name]
+
+    def personalise(self) -> None:
+        self.segments = self.trainer.trainable()
+        # At the base rate, since a schedule may have reached 0 by the last round.
+        rate = self.config.learning_rate
+        self.trainer.fit(self.gradients, self.segments, self.config.fedbabu_epochs, "fine-tune", rate=rate)

@@ -1,0 +1,20 @@
+"""FedProx: add mu/2 * |w - received|^2 to the loss."""
+
+from torch import Tensor
+
+from fedflower.config import Config
+from fedflower.rules.base import LocalRule
+
+
+class FedProx(LocalRule):
+    @classmethod
+    def exact_on_fast_path(cls, config: Config) -> bool:
+        # Adam rescales the pull on each weight separately.
+        return config.optimizer == "sgd" or config.fedprox_mu == 0
+
+    def prepare(self) -> None:
+        self.received = self.network.flat.clone()
+
+    def gradients(self, images: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
+        loss, gradients = super().gradients(images, labels)
+        return loss, self.pull_towards(self.received, self.config.fedprox_mu, gradients)

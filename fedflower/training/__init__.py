@@ -1,0 +1,1 @@
+"""The one local trainer, and what it is made of."""

@@ -1,0 +1,50 @@
+"""Loss and accuracy of a model."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from fedflower.config import Config
+from fedflower.models.network import Network
+from fedflower.seeds import generator
+from fedflower.training.client_data import ClientData
+
+
+def score(network: Network, data: ClientData, threads: int = 1) -> tuple[float, float]:
+    """Mean cross-entropy, and accuracy in 0..1. Threads take whole batches, so they do not change the result."""
+    network.module.eval()
+
+    @torch.no_grad()
+    def score_part(part: int) -> list[tuple[float, int]]:
+        outputs = ((network(images), labels) for images, labels in data.in_order(part=part, parts=threads))
+        return [
+            (float(functional.cross_entropy(logits, labels, reduction="sum")), int((logits.argmax(1) == labels).sum()))
+            for logits, labels in outputs
+        ]
+
+    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        parts = pool.map(score_part, range(threads)) if threads > 1 else [score_part(0)]
+        losses, hits = zip(*chain.from_iterable(parts), strict=True)
+    return math.fsum(losses) / len(data), sum(hits) / len(data)
+
+
+def fixed_sample(rows: np.ndarray, size: int) -> np.ndarray:
+    """The same rows for every round and seed, so that scores can be compared. Size 0 means all."""
+    if not 0 < size < len(rows):
+        return rows
+    return np.sort(generator(0, "evaluation").choice(rows, size, replace=False))
+
+
+def rows_like(config: Config, client: int, own_labels: np.ndarray, test_labels: np.ndarray) -> np.ndarray:
+    """Test rows in a client's own label proportions, as far as the test split has its classes."""
+    own = np.bincount(own_labels[np.isin(own_labels, test_labels)])
+    if not own.any():
+        return np.zeros(0, dtype=np.int64)
+    counts = np.diff(np.round(np.cumsum(own) / own.sum() * config.personalised_samples), prepend=0).astype(int)
+    rng = generator(config.seed, "personalised", client)
+    pools = {label: np.flatnonzero(test_labels == label) for label in np.flatnonzero(counts)}
+    return np.concatenate([np.resize(rng.permutation(pool), counts[label]) for label, pool in pools.items()])

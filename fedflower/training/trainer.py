@@ -1,0 +1,92 @@
+"""The one training loop. Local rules change it through the hooks of `fedflower.rules.LocalRule`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedflower.config import Config
+from fedflower.models.network import Network, Segment
+from fedflower.seeds import generator
+from fedflower.training.client_data import Batch, ClientData
+from fedflower.training.optimizer import Optimizer, fresh_moments
+from fedflower.training.schedules import learning_rate
+
+Gradients = Callable[[Tensor, Tensor], tuple[Tensor, list[Tensor]]]
+
+
+@dataclass(frozen=True)
+class Fit:
+    mean_loss: float
+    images: int
+
+
+class Trainer:
+    """One client in one round. `state` is what the client keeps; whatever is in it afterwards is stored."""
+
+    def __init__(
+        self,
+        config: Config,
+        network: Network,
+        data: ClientData,
+        client: int,
+        server_round: int,
+        state: dict[str, Tensor],
+    ) -> None:
+        self.config, self.network, self.data = config, network, data
+        self.client, self.server_round, self.state = client, server_round, state
+        # BatchNorm has no statistics for a single image.
+        self._smallest_batch = 2 if network.batchnorm_modules() else 1
+        self.images_seen = 0
+
+    def generator(self, purpose: str) -> np.random.Generator:
+        return generator(self.config.seed, purpose, self.server_round, self.client)
+
+    def trainable(self) -> list[Segment]:
+        return [segment for segment in self.network.parameters if self.network.tensors[segment.name].requires_grad]
+
+    def batches(self, rng: np.random.Generator, among: np.ndarray | None = None) -> Iterator[Batch]:
+        """One epoch."""
+        for images, labels in self.data.epoch(self.config.batch_size, rng, among):
+            if len(labels) >= self._smallest_batch:
+                self.images_seen += len(labels)
+                yield images, labels
+
+    def differentiate(self, loss: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
+        """A flat gradient per segment; zeros for those that the loss does not depend on."""
+        parameters = [self.network.tensors[segment.name] for segment in segments]
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        return [segment.flattened(gradient).contiguous() for segment, gradient in zip(segments, gradients, strict=True)]
+
+    def fit(
+        self,
+        gradients: Gradients,
+        segments: Sequence[Segment],
+        epochs: int,
+        purpose: str,
+        moments: dict[str, Tensor] | None = None,
+        rate: float | None = None,
+    ) -> Fit:
+        """Train `segments` in place. `gradients` gives a batch's loss and a flat gradient for each of them."""
+        config, network = self.config, self.network
+        optimizer = Optimizer(config, network.flat, segments, moments or fresh_moments(config, network.flat))
+        rng = self.generator(purpose)
+        torch.default_generator.manual_seed(model_seed := int(rng.integers(2**63)))  # for dropout
+        if network.device.type == "cuda":
+            torch.cuda.manual_seed(model_seed)
+        whole, rest = divmod(len(self.data), config.batch_size)
+        steps = epochs * (whole + (rest >= self._smallest_batch))
+        # Under cyclic transfer one schedule runs through all clients.
+        place, turns = (self.client, config.num_clients) if config.strategy == "cyclic" else (0, 1)
+
+        network.module.train()
+        loss_sum, images_before = network.flat.new_zeros(()), self.images_seen
+        for step, (inputs, labels) in enumerate(batch for _ in range(epochs) for batch in self.batches(rng)):
+            loss, step_gradients = gradients(inputs, labels)
+            scheduled = learning_rate(config, self.server_round, place * steps + step, turns * steps)
+            optimizer.step(step_gradients, scheduled if rate is None else rate)
+            loss_sum.add_(loss.detach(), alpha=len(labels))
+        images = self.images_seen - images_before
+        return Fit(float(loss_sum) / max(images, 1), images)
