@@ -13,6 +13,11 @@ Scalar = bool | int | float | str
 MAX_CLIENTS = 20_000
 MAX_ROUNDS = 1_000_000
 DEVICE_DATA = "devices"
+# These say how a run is carried out and watched, not what it computes.
+OPERATIONAL_KEYS = frozenset({
+    "checkpoint-every", "client-timeout", "device", "eval-every", "join-timeout", "output-dir", "queue", "quorum",
+    "report", "resume", "resume-rounds", "round-timeout", "tensorboard", "threads", "transport", "workers",
+})  # fmt: skip
 
 
 def _key(default: Any, description: str, **limits: Any) -> Any:
@@ -154,6 +159,10 @@ class Config(BaseModel):
 
     def to_dict(self) -> dict[str, Scalar]:
         return self.model_dump(by_alias=True)
+
+    def changes(self) -> dict[str, Scalar]:
+        """The keys that differ from their defaults."""
+        return self.model_dump(by_alias=True, exclude_defaults=True)
 
     @property
     def kept_rounds(self) -> list[int]:

@@ -14,7 +14,6 @@ from fedflower.errors import InputError, did_you_mean
 
 MAX_FILE_BYTES = 16 * 2**20
 _INPUT_KEYS = ("dataset", "topology", "init-weights")
-_FOLDER_KEYS = ("output-dir", "resume")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -88,15 +87,13 @@ def parse_settings(settings: Iterable[str] | None) -> dict[str, Any]:
 
 
 def resolve_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """Make paths absolute, since the ServerApp runs elsewhere. Inputs are sought in `base`, then where we are."""
+    """Make the paths of inputs absolute. They are sought in `base`, then in the current directory."""
     resolved = dict(values)
     for key, value in values.items():
         if not isinstance(value, str) or not value.strip():
             continue
         path = Path(os.path.expanduser(value.strip()))
-        if key in _FOLDER_KEYS:
-            resolved[key] = str(path.resolve())
-        elif key in _INPUT_KEYS and not _is_built_in(key, value):
+        if key in _INPUT_KEYS and not _is_built_in(key, value):
             found = (place for place in (base / path, Path.cwd() / path) if os.path.exists(place))
             resolved[key] = str(existing.resolve()) if (existing := next(found, None)) else os.path.expanduser(value)
     return resolved

@@ -6,7 +6,7 @@ They need numpy and Flower only, and work with any ClientApp. Import them as `fe
 from .arrays import Average, Layout, Model, defect, from_record, to_record
 from .base import RoundStrategy
 from .cyclic import CyclicTransfer
-from .exchange import Exchange, QuorumError, Traffic, Update
+from .exchange import DROPPED_OUT, Exchange, QuorumError, Traffic, Update
 from .fedavg import FedAvg, sample_size
 from .fleet import Fleet, FleetError
 from .gossip import Gossip
@@ -16,6 +16,7 @@ from .store import DamagedStoreError, ModelFile, ModelStore
 from .windowed_grid import WindowedGrid
 
 __all__ = [
+    "DROPPED_OUT",
     "Average",
     "CyclicTransfer",
     "DamagedStoreError",

@@ -80,14 +80,16 @@ class ModelStore:
             folder = Path(self._temporary.name)
         self.folder = folder.resolve()
         self._pinned: Path | None = None
+        self._unfinished: Path | None = None
 
     def open_generation(self, server_round: int, layout: Layout) -> Generation:
         # A fresh name, so that a repeated round never writes into a file that a checkpoint or a worker holds.
         self.folder.mkdir(parents=True, exist_ok=True)
-        return Generation(self.folder / f"round-{server_round}-{uuid.uuid4().hex[:8]}.bin", layout)
+        self._unfinished = self.folder / f"round-{server_round}-{uuid.uuid4().hex[:8]}.bin"
+        return Generation(self._unfinished, layout)
 
     def advance(self, generation: Generation) -> None:
-        self.current = generation
+        self.current, self._unfinished = generation, None
         self.prune()
 
     def flush(self) -> dict[str, Any]:
@@ -114,6 +116,11 @@ class ModelStore:
             if not intact:
                 raise DamagedStoreError(f"{generation.path}: model {row} differs from what was written")
         self.current, self._pinned = generation, generation.path
+
+    def discard_unfinished(self) -> None:
+        """Free the space of a round that broke off. Whatever a checkpoint could name stays."""
+        if self._unfinished:
+            self._unfinished.unlink(missing_ok=True)
 
     def prune(self) -> None:
         """Delete all but the current and the pinned generation, half-written ones and stray replies too."""

@@ -1,9 +1,11 @@
 """The `fedflower` command. Each command imports what it needs when it runs, so that --help is instant."""
 
+import signal
 import sys
 
 import typer
 
+from fedflower.cli import advise, fleet, keys, partition, plan, run, topology
 from fedflower.errors import InputError, RunError
 
 app = typer.Typer(
@@ -13,11 +15,31 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+for command in (
+    run.run,
+    plan.plan,
+    run.resume,
+    advise.advise,
+    topology.topology,
+    partition.partition,
+    keys.keys,
+):
+    app.command()(command)
+app.add_typer(fleet.app, name="fleet")
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app()
     except (InputError, RunError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except SystemExit as leaving:
+        # typer turns Ctrl-C into a silent exit, but the interrupt may carry a note on how to go on.
+        cause: BaseException | None = leaving
+        while cause is not None and not isinstance(cause, KeyboardInterrupt):
+            cause = cause.__context__
+        if cause is not None:
+            print("Stopped.", *getattr(cause, "__notes__", ()), file=sys.stderr)
+        raise

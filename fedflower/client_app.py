@@ -1,0 +1,41 @@
+"""The ClientApp. Flower also imports this in processes that never train, so torch is imported late."""
+
+import sys
+
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+app = ClientApp()
+
+
+@app.query()
+def query(message: Message, context: Context) -> Message:
+    from fedflower.client.node import describe
+    from fedflower.job import Census
+
+    census = Census.model_validate_json(str(message.content["config"]["census"]))
+    report = describe(context.node_config, census)
+    return Message(RecordDict({"config": ConfigRecord({"report": report.model_dump_json()})}), reply_to=message)
+
+
+@app.train()
+def train(message: Message, context: Context) -> Message:
+    from fedflower.client.handlers import Request
+
+    return Message(Request(message.content, context.node_config).answer(Request.train), reply_to=message)
+
+
+@app.evaluate()
+def evaluate(message: Message, context: Context) -> Message:
+    from fedflower.client.handlers import Request
+
+    return Message(Request(message.content, context.node_config).answer(Request.evaluate), reply_to=message)
+
+
+def _let_ray_restart_dead_workers() -> None:
+    """Flower keeps handing messages to a dead worker, and has no setting for this. It imports us before it starts any."""
+    if actors := sys.modules.get("flwr.simulation.ray_transport.ray_actor"):
+        actors.ClientAppActor._default_options.update(max_restarts=-1, max_task_retries=1)
+
+
+_let_ray_restart_dead_workers()

@@ -1,0 +1,1 @@
+"""Start Flower, hand it runs, and follow them."""

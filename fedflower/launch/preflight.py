@@ -1,0 +1,44 @@
+"""Check a run on this machine before Ray starts."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedflower.config import DEVICE_DATA, Config
+from fedflower.errors import InputError
+from fedflower.inputs import Inputs
+from fedflower.runs.folder import check_unused, locked
+from fedflower.runs.resuming import plan_resumption
+
+if TYPE_CHECKING:
+    from fedflower.experiment import Experiment
+
+
+def local_inputs(config: Config) -> Inputs:
+    if config.dataset == DEVICE_DATA:
+        raise InputError(f"dataset = {DEVICE_DATA} needs real devices. Add --superlink NAME, or name a data set.")
+    return Inputs.load(config)
+
+
+def rehearse(settings: Mapping[str, Any]) -> "Experiment":
+    """Build all that the server will build. What needs no torch comes first, so that most errors are instant."""
+    if settings.get("resume"):
+        resumption = plan_resumption(settings)
+        if not resumption.run.info["simulated"] and resumption.config.dataset == DEVICE_DATA:
+            raise InputError(f"The data of {resumption.run.path} is on its devices. Add --superlink NAME.")
+        with locked(resumption.run.path):
+            from fedflower.server.beginning import reopen
+
+            return reopen(resumption)
+    config = Config.parse(settings)
+    folder = Path(config.output_dir or "runs").expanduser().resolve()
+    if config.output_dir:
+        check_unused(folder)
+    inputs = local_inputs(config)
+
+    from fedflower.experiment import Experiment
+    from fedflower.planning import check_disk
+
+    experiment = Experiment.prepare(inputs, inputs.classes)
+    check_disk(experiment, folder)
+    return experiment

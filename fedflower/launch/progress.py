@@ -1,0 +1,98 @@
+"""Show the server's announcements: a progress bar in a terminal, a line now and then elsewhere."""
+
+import time
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+
+from fedflower.announcements import Topic
+
+_LINE_SECONDS = 10
+
+
+@dataclass
+class Outcome:
+    folder: Path | None = None
+    summary: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    ended: bool = False
+
+    @property
+    def error(self) -> str:
+        return "\n".join(self.errors)
+
+
+class Display(AbstractContextManager["Display"]):
+    """Follows runs one after another. With several, each gets one line and their notes go unsaid."""
+
+    def __init__(self, names: list[str], quiet: bool = False) -> None:
+        self.names = names
+        self.outcomes = [Outcome() for _ in names]
+        self._index = 0
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[scores]}", markup=False),
+            TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            speed_estimate_period=86_400,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._progress.add_task("Starting Flower", total=None, scores="")
+        self._printed_at = time.monotonic()
+
+    @property
+    def is_done(self) -> bool:
+        return self._index == len(self.names)
+
+    def __enter__(self) -> "Display":
+        self._progress.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._progress.stop()
+
+    def show(self, topic: Topic, text: str) -> None:
+        outcome, is_alone = self.outcomes[self._index], len(self.names) == 1
+        if topic is Topic.FOLDER:
+            outcome.folder = Path(text)
+        elif topic is Topic.RESULT:
+            outcome.summary.append(text)
+        elif topic is Topic.ERROR:
+            outcome.errors.append(text)
+        elif topic is Topic.ROUND:
+            self._show_round(text)
+        elif topic is Topic.NOTE and is_alone:
+            self._console.print(text, style="dim")
+        elif topic is Topic.END:
+            if not is_alone:
+                result = f"FAILED. {outcome.error}" if outcome.errors else " ".join(outcome.summary[:2])
+                self._console.print(f"{self._label()}: {result}")
+            outcome.ended = True
+            self._index += 1
+
+    def _label(self) -> str:
+        return "Round" if len(self.names) == 1 else f"[{self._index + 1}/{len(self.names)}] {self.names[self._index]}"
+
+    def _show_round(self, text: str) -> None:
+        count, _, scores = text.partition(" ")
+        done, total = map(int, count.split("/"))
+        if scores == "starting":
+            self._progress.reset(self._task, total=total, completed=done, description=self._label(), scores="")
+            return
+        # Between evaluations, the last accuracy stays in view.
+        if "accuracy" in scores or "accuracy" not in self._progress.tasks[0].fields["scores"]:
+            self._progress.update(self._task, scores=scores)
+        self._progress.update(self._task, completed=done)
+        if not self._console.is_terminal and time.monotonic() - self._printed_at > _LINE_SECONDS:
+            self._console.print(f"{self._label()} {count}: {scores}")
+            self._printed_at = time.monotonic()

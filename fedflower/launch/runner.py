@@ -1,0 +1,106 @@
+"""Runs from start to end, simulated on this machine or on a named SuperLink."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedflower.config import Config, Scalar
+from fedflower.errors import InputError, RunError
+from fedflower.launch.progress import Display, Outcome
+from fedflower.launch.submission import submit
+from fedflower.launch.superlink import Connection, named_superlink, private_superlink
+from fedflower.runs.folder import LOG_FILE, locked, new_folder, set_status
+from fedflower.runs.reader import load_run
+
+if TYPE_CHECKING:
+    from fedflower.planning import Placement
+
+Settings = Mapping[str, Scalar]
+
+_NODES_PER_WORKER = 4  # Flower hands on one message per node and tenth of a second
+
+
+def run_one(settings: Settings, nodes: int | None = None, superlink: str | None = None, quiet: bool = False) -> Outcome:
+    """A new run, or with the key `resume` a stored one. Raises InputError or RunError unless it finishes."""
+    with Display(["run"], quiet) as display:
+        if superlink:
+            _run_remotely(settings, nodes, superlink, display)
+        else:
+            _run_locally(settings, nodes, display)
+    (outcome,) = display.outcomes
+    if outcome.errors:
+        raise RunError(outcome.error)
+    return outcome
+
+
+def simulate(
+    connection: Connection,
+    queue: Sequence[Settings],
+    placement: "Placement",
+    threads: int,
+    nodes: int | None,
+    display: Display,
+    log_file: Path,
+) -> None:
+    """Work through `queue` in one Flower run."""
+    queue_file = connection.scratch / "queue.json"
+    queue_file.write_text(json.dumps(queue))
+    federation = federation_config(placement, threads, nodes)
+    with open(log_file, "a", encoding="utf-8") as log:
+        submit(connection, {"queue": str(queue_file)}, federation, display, log)
+
+
+def federation_config(placement: "Placement", threads: int, nodes: int | None) -> str:
+    options: dict[str, float] = {
+        "num-supernodes": nodes or _NODES_PER_WORKER * placement.workers,
+        "client-resources-num-cpus": threads,
+        "client-resources-num-gpus": placement.gpu_share,
+    }
+    if not os.environ.get("RAY_ADDRESS"):  # an existing cluster has its own size
+        options |= {"init-args-num-cpus": placement.workers * threads, "init-args-num-gpus": placement.gpus}
+    return " ".join(f"{key}={value}" for key, value in options.items())
+
+
+def mark_if_abandoned(folder: Path, error: BaseException) -> None:
+    """A server that was killed could not say so itself."""
+    with suppress(InputError, OSError), locked(folder):
+        if load_run(folder).status == "running":
+            is_interrupt = isinstance(error, KeyboardInterrupt)
+            set_status(folder, *(("stopped", "Stopped on request.") if is_interrupt else ("failed", str(error))))
+
+
+def _run_locally(settings: Settings, nodes: int | None, display: Display) -> None:
+    folder = None
+    try:
+        with private_superlink() as connection:
+            from fedflower.launch.preflight import rehearse
+
+            experiment = rehearse(settings)
+
+            from fedflower.planning import place
+
+            config, placement = experiment.config, place(experiment)
+            del experiment
+            folder = Path(config.resume) if config.resume else new_folder(config)
+            request = settings if config.resume else config.replace(output_dir=str(folder)).to_dict()
+            simulate(connection, [request], placement, config.threads, nodes, display, folder / LOG_FILE)
+    except (KeyboardInterrupt, RunError) as error:
+        if folder and (folder / "run.json").exists():
+            mark_if_abandoned(folder, error)
+            error.add_note(f"Continue with: fedflower resume {folder}")
+        raise
+
+
+def _run_remotely(settings: Settings, nodes: int | None, name: str, display: Display) -> None:
+    if not settings.get("resume"):
+        from fedflower.graphs import topology_of, with_embedded_topology
+
+        config = with_embedded_topology(Config.parse(settings))
+        if config.strategy == "gossip":
+            topology_of(config)
+        settings = config.to_dict()
+    with named_superlink(name) as connection:
+        submit(connection, settings, f"num-supernodes={nodes}" if nodes else "", display, None)

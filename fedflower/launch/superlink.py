@@ -1,0 +1,91 @@
+"""Connections to a SuperLink: a private one on loopback, or one that the user's Flower config names."""
+
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedflower.errors import RunError
+from fedflower.launch import supervisor
+
+_START_SECONDS = 120
+_QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+@dataclass(frozen=True)
+class Connection:
+    name: str
+    environment: dict[str, str]
+    scratch: Path
+    private_port: int | None = None
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.private_port:
+            with suppress(OSError), socket.create_connection(("127.0.0.1", self.private_port), timeout=1):
+                return
+            log = (self.scratch / "superlink.log").read_text(errors="replace")
+            if time.monotonic() > deadline or "Traceback" in log or "Exit Code" in log:
+                raise RunError(f"Flower's SuperLink did not start. Its log ends:\n{log[-1500:]}")
+            time.sleep(0.05)
+
+
+@contextmanager
+def named_superlink(name: str) -> Iterator[Connection]:
+    with tempfile.TemporaryDirectory(prefix="fedflower-") as scratch:
+        yield Connection(name, _environment(), Path(scratch))
+
+
+@contextmanager
+def private_superlink() -> Iterator[Connection]:
+    """Returns while the SuperLink is still starting. Ray starts only once a run is submitted."""
+    # Ray puts sockets under here, and their paths are limited to about 100 bytes.
+    scratch = Path(tempfile.mkdtemp(prefix="ff-", dir=None if len(tempfile.gettempdir()) < 12 else "/tmp"))
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    (scratch / "config.toml").write_text(
+        f'[superlink]\ndefault = "private"\n\n[superlink.private]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
+    )
+    environment = _environment() | {
+        "FLWR_HOME": str(scratch),
+        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.5",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    environment["no_proxy"] = environment["NO_PROXY"] = ",".join(
+        filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
+    )
+    if not os.environ.get("RAY_ADDRESS"):
+        environment |= {
+            "RAY_TMPDIR": str(scratch),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
+            "RAY_enable_worker_prestart": "0",  # Flower's workers need another environment, so those would idle
+        }
+    command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
+    with open(scratch / "superlink.log", "wb") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-P", supervisor.__file__, str(scratch), *command],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=environment,
+            start_new_session=True,
+        )
+    try:
+        yield Connection("private", environment, scratch, port)
+    finally:
+        process.communicate()
+
+
+def _environment() -> dict[str, str]:
+    # Flower finds its own helper programs on PATH, and the environment may not be activated.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    return {**os.environ, **_QUIET, "PATH": path, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}

@@ -1,0 +1,48 @@
+"""Decide whether a stored run can go on, and with which config. Nothing here changes a file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fedflower.config import OPERATIONAL_KEYS, Config, canonical_key
+from fedflower.errors import InputError
+from fedflower.runs.checkpoint import Checkpoint, damaged
+from fedflower.runs.reader import Run, load_run
+
+# The data may have moved; its fingerprint shows whether it is the same.
+_MAY_CHANGE = OPERATIONAL_KEYS | {"dataset", "num-server-rounds"}
+
+
+@dataclass(frozen=True)
+class Resumption:
+    run: Run
+    checkpoint: Checkpoint
+    config: Config
+
+    @property
+    def is_complete(self) -> bool:
+        return self.run.status == "finished" and self.checkpoint.round == self.config.num_server_rounds
+
+
+def plan_resumption(settings: Mapping[str, Any]) -> Resumption:
+    """`settings` holds `resume`, and only such other keys as the user gave."""
+    given = {canonical_key(key): value for key, value in settings.items()}
+    run = load_run(str(given["resume"]))
+    checkpoint = Checkpoint.read(run.path)
+    if given.get("resume-rounds"):
+        given["num-server-rounds"] = given["resume-rounds"]
+    rounds = given.get("num-server-rounds", run.config.num_server_rounds)
+    if isinstance(rounds, int) and rounds < checkpoint.round:
+        raise InputError(f"{run.path} has finished {checkpoint.round} rounds, so it cannot end at {rounds}.")
+    config = Config.parse({**run.config.to_dict(), **given, "resume": str(run.path), "output-dir": str(run.path)})
+
+    before, now = Config.parse(checkpoint.settings).to_dict(), config.to_dict()
+    if changed := [key for key in now if key not in _MAY_CHANGE and now[key] != before[key]]:
+        differences = "; ".join(f"{key} was {before[key]!r:.60}, and is now {now[key]!r:.60}" for key in changed)
+        raise InputError(
+            f"Cannot resume {run.path} with a changed config: {differences}. Undo the change, or start a new run."
+        )
+    recorded = [line["round"] for line in run.metrics[: checkpoint.round]]
+    if recorded != list(range(1, checkpoint.round + 1)):
+        raise damaged(f"{run.path / 'metrics.jsonl'} lacks some of the {checkpoint.round} finished rounds")
+    return Resumption(run, checkpoint, config)

@@ -1,0 +1,1 @@
+"""What the ServerApp does with a config."""

@@ -1,0 +1,195 @@
+"""Carry out one run, new or resumed, from its settings to its report."""
+
+import errno
+import time
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
+
+from fedflower import machine
+from fedflower.announcements import Topic, announce
+from fedflower.config import Config
+from fedflower.data import describe_split
+from fedflower.errors import InputError, RunError
+from fedflower.experiment import Experiment
+from fedflower.inputs import Inputs
+from fedflower.job import Job, settings_for_nodes
+from fedflower.planning import check_disk
+from fedflower.runs.checkpoint import Checkpoint, damaged
+from fedflower.runs.folder import LOCK_FILE, check_unused, cut_metrics, locked, new_folder, set_status, write_config
+from fedflower.runs.reader import Run, load_run
+from fedflower.runs.resuming import plan_resumption
+from fedflower.server.beginning import reopen, write_new_run
+from fedflower.server.hosted_fleet import HostedFleet
+from fedflower.server.recorder import Recorder
+from fedflower.server.roster import Roster
+from fedflower.server.strategy import build_strategy
+from fedflower.strategies import DamagedStoreError, Layout, QuorumError, from_record, to_record
+from fedflower.training.device import keep_freed_memory, training_device
+
+
+def carry_out(grid: Grid, settings: Mapping[str, Any]) -> None:
+    torch.set_num_threads(1)  # the cores belong to the workers
+    keep_freed_memory()
+    if settings.get("resume"):
+        with locked(load_run(settings["resume"]).path):
+            _resume(grid, settings)
+        return
+    inputs = Inputs.load(Config.parse(settings))
+    device = _server_device(inputs.config)
+    experiment = Experiment.prepare(inputs, inputs.classes, device) if inputs.classes else None
+    folder = new_folder(inputs.config)
+    with locked(folder):
+        check_unused(folder)
+        announce(Topic.FOLDER, str(folder))
+        roster = Roster(inputs, folder / LOCK_FILE, inputs.classes, {})
+        roster.assemble(grid)
+        experiment = experiment or Experiment.prepare(inputs, roster.classes, device)
+        check_disk(experiment, folder, simulated=roster.simulation is not None)
+        _train(grid, folder, experiment, roster, write_new_run(folder, experiment, roster))
+
+
+def _resume(grid: Grid, settings: Mapping[str, Any]) -> None:
+    resumption = plan_resumption(settings)
+    run, checkpoint = resumption.run, resumption.checkpoint
+    announce(Topic.FOLDER, str(run.path))
+    if resumption.is_complete:
+        announce(Topic.RESULT, f"All {checkpoint.round} rounds were already finished.")
+        return
+    experiment = reopen(resumption, _server_device(resumption.config))
+    roster = Roster(experiment.inputs, run.path / LOCK_FILE, experiment.classes, checkpoint.device_fingerprints)
+    roster.assemble(grid)
+    if checkpoint.state_rounds and run.info["simulated"] != (roster.simulation is not None):
+        place = "a simulation" if run.info["simulated"] else "its devices (--superlink NAME)"
+        raise InputError(f"The clients' state of {run.path} is kept by {place}. Resume it there.")
+    _train(grid, run.path, experiment, roster, checkpoint)
+
+
+def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> None:
+    config, began = experiment.config, time.perf_counter()
+    fleet = HostedFleet(experiment, roster, folder, checkpoint.state_rounds)
+    strategy = build_strategy(experiment, fleet)
+    try:
+        if checkpoint.strategy:
+            arrays = strategy.restore(checkpoint.strategy, Layout.of(experiment.first_model))
+        else:
+            arrays = to_record(experiment.first_model)
+    except DamagedStoreError as error:
+        raise damaged(str(error)) from None
+    for client, server_round in checkpoint.state_rounds.items() if roster.simulation else ():
+        fleet.states.load(client, server_round)
+
+    # All is verified: only from here on does a stored run change.
+    try:
+        if checkpoint.strategy:
+            fleet.store.prune()
+        set_status(folder, "running")
+        write_config(folder, config)
+        cut_metrics(folder, checkpoint.round)
+        job = _job(load_run(folder))
+        _introduce(experiment, roster, checkpoint)
+        message_config = ConfigRecord({"job": job.model_dump_json()})
+        with closing(Recorder(folder, job, fleet, strategy, checkpoint)) as recorder:
+            fleet.on_model = recorder.on_client_model
+            result = strategy.start(
+                fleet.windowed(grid),
+                arrays,
+                config.num_server_rounds,
+                config.round_timeout or None,
+                message_config,
+                message_config,
+                first_round=checkpoint.round + 1,
+                on_round=recorder.on_round,
+            )
+            recorder.export(from_record(result.arrays), config.num_server_rounds, folder / "model.safetensors")
+        set_status(folder, "finished")
+    except BaseException as error:
+        status, message = _verdict(error, folder)
+        with suppress(OSError):
+            fleet.store.discard_unfinished()
+            set_status(folder, status, message)
+        if isinstance(error, QuorumError | OSError):
+            raise RunError(message) from None
+        raise
+    _conclude(load_run(folder), time.perf_counter() - began)
+
+
+def _server_device(config: Config) -> str:
+    """`device = cuda` binds the clients. The server only evaluates, on a GPU if it has one."""
+    return training_device(config.replace(device="cpu" if config.device == "cpu" else "auto")).type
+
+
+def _job(run: Run) -> Job:
+    return Job(
+        settings=settings_for_nodes(run.config),
+        run_id=run.info["id"],
+        server_has_test=run.info["data"] is not None,
+        **run.info["normalization"],
+        **{key: run.info[key] for key in ("classes", "image_size", "input_size", "fast_path")},
+    )
+
+
+def _introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> None:
+    config, inputs, simulation = experiment.config, experiment.inputs, roster.simulation
+    mode = f"gossip on {inputs.topology.name}" if inputs.topology else config.strategy
+    hosts = f"{simulation.workers} workers" if simulation else f"{len(roster.hosts)} devices"
+    notes = [f"{mode}, {config.local_rule} {config.model}, {config.num_clients} clients on {hosts}."]
+    if inputs.dataset:
+        notes.append(describe_split(inputs.rows))
+        if skipped := inputs.dataset.skipped:
+            notes.append(f"Skipped {len(skipped)} unreadable images: {', '.join(skipped[:10])}")
+    notes += inputs.topology.notes if inputs.topology else []
+    if config.fast_path and not experiment.network.fast:
+        notes.append("The fast path is off, since it would not be exact for this model or rule.")
+    if simulation and simulation.gpu_ids:
+        notes.append(f"The workers share {simulation.cluster_gpus:g} GPUs.")
+    elif simulation and simulation.cluster_gpus and config.device != "cpu":
+        notes.append(
+            "There is a GPU, but Flower gave the clients none. Add: "
+            "--federation-config 'client-resources-num-cpus=1 client-resources-num-gpus=0.25'"
+        )
+    if checkpoint.round:
+        notes.append(f"Resuming after round {checkpoint.round}.")
+        is_extended = config.num_server_rounds != checkpoint.settings["num-server-rounds"]
+        if is_extended and config.lr_schedule == "cosine" and not config.schedule_rounds:
+            notes.append("The cosine schedule stretches to the new length, so the learning rate rises again.")
+    announce(Topic.NOTE, "\n".join(notes))
+    announce(Topic.ROUND, f"{checkpoint.round}/{config.num_server_rounds} starting")
+
+
+def _verdict(error: BaseException, folder: Path) -> tuple[str, str]:
+    go_on = f"continue with `fedflower resume {folder}`"
+    if isinstance(error, QuorumError) and "NaN" in str(error):
+        return "stopped", f"{error}\nTraining diverged. Try a new run with a lower learning-rate."
+    if isinstance(error, QuorumError):
+        return "stopped", f"{error}\nMend the cause, or lower `quorum` with --set, and {go_on}."
+    if isinstance(error, OSError):
+        cause = "The disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "A file operation failed"
+        return "failed", f"{cause}: {error}. The last checkpoint is whole. Mend that, and {go_on}."
+    if isinstance(error, Exception):
+        return "failed", f"{type(error).__name__}: {error}"
+    return "stopped", "Stopped on request."
+
+
+def _conclude(run: Run, seconds: float) -> None:
+    lines = [f"Finished {len(run.metrics)} rounds in {machine.in_time(seconds)}."]
+    for name, label in (("test_accuracy", "Test accuracy"), ("personalised_accuracy", "Personalised accuracy")):
+        if found := run.accuracy(name):
+            lines.append(
+                f"{label} {found['final']:.1%} (best {found['best']:.1%}, last ten rounds {found['last10']:.1%})."
+            )
+    if failures := sum(len(line["failed_clients"]) for line in run.metrics):
+        lines.append(f"Clients missed {failures} turns; metrics.jsonl names each cause.")
+    if run.config.report:
+        try:
+            from fedflower.report import write_report
+
+            lines.append(f"Report: {write_report([run.path])}")
+        except Exception as error:  # the training is done and stored, whatever happens to its pictures
+            lines.append(f"The report could not be written ({error}). Try `fedflower report`.")
+    announce(Topic.RESULT, "\n".join(lines))

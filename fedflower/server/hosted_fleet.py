@@ -1,0 +1,119 @@
+"""The strategies' Fleet for this app: nodes from the roster, and each client's rows and state."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from pathlib import Path
+
+from flwr.app import ConfigRecord, RecordDict
+from flwr.serverapp import Grid
+
+from fedflower.client.deadline import GRACE_SECONDS
+from fedflower.experiment import Experiment
+from fedflower.job import HAS_STATE, STATE, TASK
+from fedflower.runs.checkpoint import checkpoint_folder
+from fedflower.runs.client_states import ClientStates
+from fedflower.server.roster import Roster
+from fedflower.strategies import Fleet, Model, WindowedGrid, from_record, slot_key, to_record
+
+MESSAGE_BYTES = 64 * 2**20
+MESSAGES_PER_WORKER = 3
+# Flower takes a node's messages ten times a second, so a shorter one wastes time; a longer one balances badly.
+_MESSAGE_SECONDS = (0.2, 8.0)
+_MOST_CLIENTS_PER_MESSAGE = 128
+_DEVICE_START_SECONDS = 90
+
+
+class HostedFleet(Fleet):
+    def __init__(self, experiment: Experiment, roster: Roster, run_folder: Path, state_rounds: dict[int, int]) -> None:
+        self.config = config = experiment.config
+        super().__init__(
+            config.num_clients,
+            seed=config.seed,
+            quorum=config.quorum,
+            dropout_rate=config.dropout_rate,
+            folder=checkpoint_folder(run_folder),
+        )
+        self.experiment, self.roster = experiment, roster
+        self.states = ClientStates(checkpoint_folder(run_folder) / "state")
+        self.state_rounds = dict(state_rounds)
+        self.failing: set[int] = set()
+        self.seconds_per_client = 1.0
+        self.on_model: Callable[[int, int, Model], None] = lambda server_round, client, model: None
+        self._checkpoint_rounds = dict(state_rounds)
+        self._turns = count()
+
+    @property
+    def shares_disk(self) -> bool:  # type: ignore[override]
+        simulation = self.roster.simulation
+        return bool(simulation and simulation.shares_disk and self.config.transport == "auto")
+
+    def windowed(self, grid: Grid) -> WindowedGrid:
+        patience = self.config.client_timeout + GRACE_SECONDS + _DEVICE_START_SECONDS
+        if not (simulation := self.roster.simulation):
+            return WindowedGrid(grid, None, patience=patience, poll_seconds=0.25)
+        window = MESSAGES_PER_WORKER * simulation.workers
+        return WindowedGrid(grid, window, patience=patience * _MOST_CLIENTS_PER_MESSAGE, retries=1)
+
+    def refresh(self, grid: Grid) -> None:
+        self.roster.refresh(grid, self.failing)
+
+    def batches(self, clients: Sequence[int]) -> Iterator[tuple[int | None, list[int]]]:
+        roster = self.roster
+        if not roster.simulation or len(roster.hosts) >= self.num_clients:
+            for client in clients:
+                node = roster.hosts.get(client)
+                yield node if roster.simulation or node in roster.online else None, [client]
+            return
+        # Simulated nodes hold nothing of a client, so with fewer nodes than clients any node serves any of them.
+        done = 0
+        while done < len(clients):
+            size = self._batch_size(len(clients), len(clients) - done, roster.simulation.workers)
+            yield roster.hosts[next(self._turns) % len(roster.hosts)], list(clients[done : done + size])
+            done += size
+
+    def evaluations(self, server_round: int) -> list[str]:
+        if not self.config.evaluates(server_round):
+            return []
+        wanted = {"global": self.experiment.inputs.dataset is None, "personalised": self.experiment.scores_personalised}
+        return [name for name, is_wanted in wanted.items() if is_wanted]
+
+    def attach(self, content: RecordDict, slot: int, client: int) -> None:
+        inputs, state_round = self.experiment.inputs, self.state_rounds.get(client, 0)
+        task = ConfigRecord({"state-round": state_round, "checkpoint-round": self._checkpoint_rounds.get(client, 0)})
+        if own_data := self.roster.fingerprints.get(client):
+            task["fingerprint"] = own_data
+        elif inputs.dataset:
+            task["fingerprint"], task["rows"] = inputs.dataset.fingerprint, inputs.rows[client].astype("<i8").tobytes()
+        if self.shares_disk:
+            task["state-folder"] = str(self.states.folder)
+        elif self.roster.simulation:
+            content[slot_key(STATE, slot)] = to_record(self.states.load(client, state_round))
+        content[slot_key(TASK, slot)] = task
+
+    def accept(self, server_round: int, client: int, model: Model, content: RecordDict, slot: int) -> None:
+        if content.metric_records[slot_key("metrics", slot)].get(HAS_STATE):
+            self.state_rounds[client] = server_round
+            if self.roster.simulation and not self.shares_disk:
+                self.states.prune(client, server_round, [self._checkpoint_rounds.get(client, 0)])
+                self.states.save(client, server_round, from_record(content.array_records[slot_key(STATE, slot)]))
+        self.on_model(server_round, client, model)
+
+    def checkpoint_committed(self) -> None:
+        self.store.pin()
+        for client, server_round in self.state_rounds.items() - self._checkpoint_rounds.items():
+            self.states.prune(client, server_round)
+        self._checkpoint_rounds = dict(self.state_rounds)
+
+    def _batch_size(self, total: int, remaining: int, workers: int) -> int:
+        """Large at first and small at the end, so that the workers finish together."""
+        shortest, longest = (math.ceil(seconds / self.seconds_per_client) for seconds in _MESSAGE_SECONDS)
+        if self.config.strategy == "cyclic":
+            wanted = longest
+        else:
+            wanted = min(max(remaining // (2 * workers), shortest), longest, math.ceil(total / workers))
+        size = self.experiment.model_bytes
+        if not self.shares_disk:
+            topology = self.experiment.inputs.topology
+            size = size * (1 + (topology.degree if topology else 0)) + self.experiment.state_bytes
+        return max(1, min(wanted, MESSAGE_BYTES // size, _MOST_CLIENTS_PER_MESSAGE))

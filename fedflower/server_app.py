@@ -1,0 +1,44 @@
+"""The ServerApp: one run, or a queue of runs that share one Flower start."""
+
+import json
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedflower.announcements import Topic, announce
+from fedflower.errors import InputError, RunError
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    queue: list[Mapping[str, Any]] = [context.run_config]
+    if file := context.run_config.get("queue"):
+        queue = json.loads(Path(str(file)).read_bytes())
+    elif context.run_config.get("resume"):
+        queue = [grid.run.override_config]  # the app's defaults must not count as changes to the stored config
+    errors = [error for settings in queue if (error := _attempt(grid, settings))]
+    if errors:
+        raise RunError(errors[0])
+
+
+def _attempt(grid: Grid, settings: Mapping[str, Any]) -> str:
+    """Returns the error's message, or nothing."""
+    error = ""
+    try:
+        from fedflower.server.entry import carry_out
+
+        carry_out(grid, settings)
+    except (InputError, RunError) as expected:
+        error = str(expected)
+    except Exception as unexpected:
+        traceback.print_exc()
+        error = f"{type(unexpected).__name__}: {unexpected}"
+    announce(Topic.ERROR, error)
+    announce(Topic.END, "failed" if error else "finished")
+    return error
