@@ -67,7 +67,9 @@ def private_superlink() -> Iterator[Connection]:
         environment |= {
             "RAY_TMPDIR": str(scratch),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
-            "RAY_enable_worker_prestart": "0",  # Flower's workers need another environment, so those would idle
+            # Flower's workers need another environment than those that Ray starts in advance.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
         }
     command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
     with open(scratch / "superlink.log", "wb") as log:
