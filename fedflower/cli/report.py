@@ -1,0 +1,30 @@
+"""`fedflower report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def report(
+    folders: Annotated[
+        list[Path],
+        typer.Argument(metavar="DIR...", help="Runs, or folders that hold runs at any depth.", show_default=False),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="DIR", help="Where to write: DIR itself, or ./report when there are several."),
+    ] = None,
+    smooth: Annotated[
+        int, typer.Option("--smooth", metavar="N", min=0, help="Smooth the curves with a Hann window of N rounds.")
+    ] = 0,
+) -> None:
+    """Write one offline report.html, with its figures as PNG and its tables as CSV and LaTeX.
+
+    \b
+    Example:
+      fedflower report runs/fedavg runs/ring --out both --smooth 30
+    """
+    from fedflower.report import write_report
+
+    print(f"Report: {write_report(folders, out, smooth)}")

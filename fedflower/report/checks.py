@@ -1,0 +1,63 @@
+"""Refuse runs that are damaged, or that cannot be set side by side."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+
+from fedflower.errors import InputError
+from fedflower.runs.reader import Run
+
+NUMERIC_METRICS = (
+    "seconds", "train_loss", "test_loss", "test_accuracy", "personalised_accuracy", "generalization_gap",
+    "consensus_distance", "images_trained", "bytes_per_client", "bytes_busiest_client", "bytes_server", "bytes_total",
+    "bytes_relayed",
+)  # fmt: skip
+_DATA_KEYS = ("dataset", "image_size", "image_column", "label_column", "test_share", "partition", "classes")
+
+
+def check_metrics(run: Run) -> None:
+    file = run.path / "metrics.jsonl"
+    for number, line in enumerate(run.metrics, start=1):
+        if line["round"] != number:
+            raise InputError(f"{file}, line {number}, is damaged: it holds round {line['round']!r}.")
+        for name in NUMERIC_METRICS:
+            value = line.get(name)
+            if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+                raise InputError(f"{file}, line {number}, is damaged: {name} = {value!r} is not a number.")
+    if run.status == "finished" and len(run.metrics) != run.config.num_server_rounds:
+        raise InputError(
+            f"{file} is damaged: it has {len(run.metrics)} whole lines, "
+            f"but the run finished {run.config.num_server_rounds} rounds. Run it again, or leave it out."
+        )
+
+
+def check_same_data(runs: Sequence[Run]) -> None:
+    for first, second in combinations(runs, 2):
+        if first.info.get("classes") != second.info.get("classes"):
+            difference = "have different classes"
+        elif _fingerprint(first) != _fingerprint(second):
+            difference = "used different data (their fingerprints differ)"
+        else:
+            continue
+        if not _study_varies_data(first, second):
+            raise InputError(f"Cannot compare {first.path} with {second.path}: they {difference}. Report them apart.")
+
+
+def check_distinct_seeds(repeats: Sequence[Run]) -> None:
+    for first, second in combinations(repeats, 2):
+        if first.config.seed == second.config.seed:
+            raise InputError(
+                f"{first.path} and {second.path} have the same settings and the same seed, {first.config.seed}, "
+                "so one result would count twice. Leave one out."
+            )
+
+
+def _fingerprint(run: Run) -> str | None:
+    return (run.info.get("data") or {}).get("fingerprint")
+
+
+def _study_varies_data(first: Run, second: Run) -> bool:
+    """A sweep may have the data as an axis. The labels then name it, and no mean or verdict crosses it."""
+    study = first.path.parent.parent
+    same_study = study == second.path.parent.parent and (study / "study.json").is_file()
+    return same_study and any(getattr(first.config, key) != getattr(second.config, key) for key in _DATA_KEYS)

@@ -1,0 +1,191 @@
+"""Figures of a metric as training goes on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+
+from fedflower.report.drawing import BLUE, INK, Chart, as_percent, as_whole_numbers, new_axes, render
+from fedflower.report.facets import Facet, Line
+from fedflower.report.groups import Group
+from fedflower.report.spread import hann_smoothed
+
+_MARKED_POINTS = 12
+_WIDE_RANGE = 5
+_MOST_CLIENT_PANELS = 24
+
+
+@dataclass(frozen=True)
+class Cost:
+    """An x axis: what has been spent by the end of each round."""
+
+    label: str
+    of_round: Callable[[dict[str, Any]], float]
+    unit: str | None = None
+
+
+@dataclass(frozen=True)
+class Curve:
+    title: str
+    reading: str
+    metric: str
+    label: str
+    cost: Cost
+    scale: Literal["linear", "log", "percent"] = "linear"
+
+
+@dataclass(frozen=True)
+class _Trace:
+    line: Line
+    x: np.ndarray
+    seeds: np.ndarray  # seeds x points
+
+
+_ROUNDS = Cost("Round", lambda _: 1)
+_TRAFFIC = Cost(
+    "Traffic of the busiest node",
+    lambda line: max(line.get("bytes_server") or 0, line.get("bytes_busiest_client") or 0),
+    "B",
+)
+_COMPUTE = Cost("Images trained, by all clients", lambda line: line.get("images_trained") or 0, "")
+
+CURVES = {
+    "accuracy-by-round": Curve(
+        "Accuracy by round", "Higher is better.", "test_accuracy", "Test accuracy", _ROUNDS, "percent"
+    ),
+    "accuracy-by-bytes": Curve(
+        "Accuracy by traffic", "Further left is cheaper for the busiest node: the server, or under gossip a client.",
+        "test_accuracy", "Test accuracy", _TRAFFIC, "percent",
+    ),
+    "accuracy-by-compute": Curve(
+        "Accuracy by compute", "Further left reaches the same accuracy with less training.",
+        "test_accuracy", "Test accuracy", _COMPUTE, "percent",
+    ),
+    "personalised-accuracy": Curve(
+        "Personalised accuracy", "Each client's own model on its own label mix: not comparable with test accuracy.",
+        "personalised_accuracy", "Personalised accuracy", _ROUNDS, "percent",
+    ),
+    "test-loss": Curve("Test loss", "Lower is better.", "test_loss", "Test loss", _ROUNDS),
+    "training-loss": Curve(
+        "Training loss", "The clients' loss on their own images as they train; skewed labels make it low.",
+        "train_loss", "Training loss", _ROUNDS,
+    ),
+    "generalization-gap": Curve(
+        "Generalization gap", "Test loss minus the same model's loss on training images: a rise means overfitting.",
+        "generalization_gap", "Generalization gap", _ROUNDS,
+    ),
+    "consensus-distance": Curve(
+        "Consensus distance", "Mean squared distance of the clients' models from their mean: lower is more alike.",
+        "consensus_distance", "Consensus distance", _ROUNDS, "log",
+    ),
+}  # fmt: skip
+
+
+def curve_chart(curve: Curve, facets: Sequence[Facet], smooth: int) -> Chart | None:
+    panels = [
+        (facet.title, traces)
+        for facet in facets
+        if (traces := [trace for line in facet.lines if (trace := _trace(line, curve, smooth))])
+    ]
+    if not panels:
+        return None
+    every = [trace for _, traces in panels for trace in traces]
+    all_axes = [new_axes(title, curve.cost.label, curve.label) for title, _ in panels]
+    ends = [trace.x[-1] for trace in every]
+    log_x = curve.cost.unit is not None and max(ends) > _WIDE_RANGE * min(ends)
+    low, high = min(trace.seeds.min() for trace in every), max(trace.seeds.max() for trace in every)
+    log_y = curve.scale == "log" and 0 < _WIDE_RANGE**2 * low < high
+    for axes, (_, traces) in zip(all_axes, panels, strict=True):
+        for trace in traces:
+            _draw_trace(axes, trace)
+        _set_scales(axes, curve, log_x, log_y)
+    share_limits(all_axes)
+    caption = curve.reading
+    if any(len(trace.seeds) > 1 for trace in every):
+        caption += " Lines are means; bands span the seeds."
+    if smooth > 1:
+        caption += f" Smoothed over {smooth} rounds."
+    return Chart(curve.title, caption, [render(axes) for axes in all_axes])
+
+
+def client_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
+    scored = [group for group in groups if any(line.get("client_accuracy") for line in group.runs[0].metrics)]
+    all_axes = []
+    for group in scored[:_MOST_CLIENT_PANELS]:
+        run = group.runs[0]
+        by_round = {
+            line["round"]: scores
+            for line in run.metrics
+            if (scores := [score for score in (line.get("client_accuracy") or {}).values() if score is not None])
+        }
+        low, median, high = np.array([np.percentile(scores, [0, 50, 100]) for scores in by_round.values()]).T
+        axes = new_axes(f"{group.label}, seed {run.config.seed}" if len(groups) > 1 else "", "Round", "Test accuracy")
+        marker = "o" if len(by_round) <= _MARKED_POINTS else ""
+        _draw_band(axes, np.array(list(by_round)), low, high, BLUE)
+        axes.plot(list(by_round), median, color=BLUE, marker=marker, markersize=3, label="Median client")
+        if whole := run.curve("test_accuracy"):
+            axes.plot(list(whole), list(whole.values()), color=INK, marker=marker, markersize=3, label="Global model")
+        as_percent(axes)
+        as_whole_numbers(axes)
+        all_axes.append(axes)
+    if not all_axes:
+        return None
+    share_limits(all_axes)
+    caption = "Each client's model after its local training, on the test images; the band spans worst to best client."
+    if len(scored) > len(all_axes):
+        caption += f" The first {len(all_axes)} of {len(scored)} settings."
+    return Chart("Accuracy of the clients' models", caption, [render(axes) for axes in all_axes])
+
+
+def share_limits(all_axes: Sequence[Axes]) -> None:
+    """So that heights can be compared from panel to panel."""
+    lows, highs = zip(*(axes.get_ylim() for axes in all_axes), strict=True)
+    for axes in all_axes:
+        axes.set_ylim(min(lows), max(highs))
+
+
+def _trace(line: Line, curve: Curve, smooth: int) -> _Trace | None:
+    """Over the rounds that every seed has a value for, so that no mean jumps as a seed drops out."""
+    runs = line.group.runs
+    by_seed = [values for run in runs if (values := run.curve(curve.metric))]
+    rounds = np.array(sorted(set.intersection(*map(set, by_seed))) if by_seed else [], dtype=int)
+    if not len(rounds):
+        return None
+    spent = np.mean([np.cumsum([float(curve.cost.of_round(entry)) for entry in run.metrics]) for run in runs], axis=0)
+    seeds = [hann_smoothed(rounds, np.array([values[number] for number in rounds]), smooth) for values in by_seed]
+    return _Trace(line, spent[rounds - 1], np.array(seeds)) if spent[-1] else None
+
+
+def _draw_trace(axes: Axes, trace: _Trace) -> None:
+    colour, marker = trace.line.colour, "o" if len(trace.x) <= _MARKED_POINTS else ""
+    mean = trace.seeds.mean(axis=0)
+    axes.plot(trace.x, mean, color=colour, linewidth=1.5, marker=marker, markersize=3, label=trace.line.label)
+    if len(trace.seeds) > 1:
+        _draw_band(axes, trace.x, trace.seeds.min(axis=0), trace.seeds.max(axis=0), colour)
+
+
+def _draw_band(axes: Axes, x: np.ndarray, low: np.ndarray, high: np.ndarray, colour: str) -> None:
+    if len(x) == 1:
+        axes.vlines(x, low, high, color=colour, alpha=0.3, linewidth=6)
+    else:
+        axes.fill_between(x, low, high, color=colour, alpha=0.16, linewidth=0)
+
+
+def _set_scales(axes: Axes, curve: Curve, log_x: bool, log_y: bool) -> None:
+    if log_x:
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.xaxis.label.set_text(f"{curve.cost.label} (log scale)")
+    elif curve.cost.unit is None:
+        as_whole_numbers(axes)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+    if curve.cost.unit is not None:
+        axes.xaxis.set_major_formatter(EngFormatter(curve.cost.unit))
+    if curve.scale == "percent":
+        as_percent(axes)
+    elif log_y:
+        axes.set_yscale("log")

@@ -1,0 +1,109 @@
+"""What all figures share. A figure is a set of panels, each its own image, so that a page can wrap them on a phone."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image
+
+INK, MUTED, RULE = "#1d2733", "#5b6775", "#e3e7ec"
+BLUE, ORANGE = "#1f5fa8", "#d9641e"
+# Told apart under the common colour blindnesses.
+_PALETTE = (BLUE, ORANGE, "#169c78", "#b8559b", "#56b4e9", "#c9a100", "#4d4d4d")
+_WIDTH, _HEIGHT, _LEGEND_ROW, _DPI = 4.4, 3.0, 0.2, 170
+_LINE_CHARACTERS = 54
+_SHEET_COLUMNS = 3
+
+# A name in a script that the font lacks is drawn as boxes. A warning per letter would bury the run's own output.
+warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from")
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    panels: Sequence[Image.Image]
+
+    def sheet(self) -> Image.Image:
+        """All panels in one image."""
+        columns = 2 if len(self.panels) == 4 else min(_SHEET_COLUMNS, len(self.panels))
+        width, height = (max(sizes) for sizes in zip(*(panel.size for panel in self.panels), strict=True))
+        sheet = Image.new("RGB", (columns * width, math.ceil(len(self.panels) / columns) * height), "white")
+        for index, panel in enumerate(self.panels):
+            sheet.paste(panel, (index % columns * width, index // columns * height))
+        return sheet
+
+
+def new_axes(title: str = "", x_label: str = "", y_label: str = "", height: float = _HEIGHT) -> Axes:
+    # Styled one by one: rcParams are global, and the report may be drawn in a thread.
+    axes = Figure(figsize=(_WIDTH, height), dpi=_DPI, layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color("#aab2bc")
+    axes.tick_params(labelsize=9, labelcolor=MUTED, color="#aab2bc", length=3)
+    axes.grid(color=RULE, linewidth=0.7)
+    axes.set_axisbelow(True)
+    axes.set_xlabel(x_label, size=9.5, color=INK)
+    axes.set_ylabel(y_label, size=9.5, color=INK)
+    set_title(axes, title)
+    return axes
+
+
+def set_title(axes: Axes, title: str) -> None:
+    axes.set_title(wrapped(title), size=9.5, color=INK, parse_math=False)
+
+
+def as_percent(axes: Axes, axis: str = "y") -> None:
+    scale = axes.yaxis if axis == "y" else axes.xaxis
+    scale.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    scale.set_major_formatter(PercentFormatter(1))
+
+
+def as_whole_numbers(axes: Axes) -> None:
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+
+
+def colours(number: int) -> list[str]:
+    if number <= len(_PALETTE):
+        return list(_PALETTE[:number])
+    return [to_hex(colormaps["viridis"](0.9 * index / (number - 1))) for index in range(number)]
+
+
+def wrapped(text: str, width: int = _LINE_CHARACTERS) -> str:
+    printable = "".join(character if character.isprintable() else "?" for character in text)
+    return textwrap.fill(printable, width, max_lines=3, placeholder="…", break_on_hyphens=False)
+
+
+def render(axes: Axes) -> Image.Image:
+    """With a legend below the axes, where it hides no data, if anything drawn has a label."""
+    figure = axes.figure
+    assert isinstance(figure, Figure)
+    handles, labels = axes.get_legend_handles_labels()
+    if labels:
+        labels = [wrapped(label) for label in labels]
+        columns = max(1, min(len(labels), 4, (_LINE_CHARACTERS + 8) // (max(map(len, labels)) + 6)))
+        lines = sum(label.count("\n") + 1 for label in labels)
+        figure.set_figheight(figure.get_figheight() + _LEGEND_ROW * math.ceil(lines / columns))
+        legend = figure.legend(
+            handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=8.5, labelcolor=INK,
+            handlelength=1.5, handletextpad=0.5, columnspacing=1.2,
+        )  # fmt: skip
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba()).convert("RGB")  # type: ignore[arg-type]
+
+
+def png(image: Image.Image) -> bytes:
+    stream = io.BytesIO()
+    image.save(stream, "PNG", compress_level=4, dpi=(_DPI, _DPI))
+    return stream.getvalue()

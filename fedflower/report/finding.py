@@ -1,0 +1,47 @@
+"""Find the runs and studies under the folders that a user names."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedflower.errors import InputError
+from fedflower.runs.reader import Run, load_run, read_json
+
+
+@dataclass
+class Found:
+    runs: list[Run] = field(default_factory=list)
+    titles: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+    """What the studies say went wrong, by run name. Such a run may have no folder."""
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / "run.json").is_file()
+
+
+def find_runs(folders: Sequence[Path]) -> Found:
+    """Each folder is a run, or holds runs at any depth."""
+    found, seen = Found(), set[Path]()
+    for top in folders:
+        if not top.is_dir():
+            raise InputError(f"{top} is not a folder. Give a run's folder, or a folder that holds runs.")
+        runs_before = len(found.runs)
+        for name, children, files in os.walk(top, followlinks=True):
+            folder = Path(name).resolve()
+            is_leaf = folder in seen or "run.json" in files
+            children[:] = [] if is_leaf else sorted(child for child in children if not child.startswith("."))
+            if folder in seen:
+                continue
+            seen.add(folder)
+            if "run.json" in files:
+                found.runs.append(load_run(folder))
+            elif "study.json" in files:
+                study = read_json(folder / "study.json")
+                found.titles.append(str(study.get("title") or folder.name))
+                found.failures |= dict(study.get("failures") or {})
+        if len(found.runs) == runs_before and not any(run.path.is_relative_to(top) for run in found.runs):
+            failures = "".join(f"\n{name} failed: {message}" for name, message in found.failures.items())
+            raise InputError(f"{top} holds no run: there is no run.json in it or below it.{failures}")
+    return found

@@ -1,0 +1,139 @@
+"""Figures of the final accuracy across settings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from matplotlib.axes import Axes
+
+from fedflower.report.curves import share_limits
+from fedflower.report.drawing import (
+    BLUE,
+    MUTED,
+    ORANGE,
+    Chart,
+    as_percent,
+    as_whole_numbers,
+    colours,
+    new_axes,
+    render,
+    wrapped,
+)
+from fedflower.report.groups import METHOD, Group, bucket
+from fedflower.report.settings import MODE_KEYS
+from fedflower.report.verdict import BANDWIDTHS, Pair
+
+_MOST_LINES = 7
+_MOST_ROWS = 16
+_BARS = "Bars span the seeds."
+
+
+@dataclass(frozen=True)
+class _Point:
+    panel: str
+    line: str
+    x: float
+    y: float
+    low: float
+    high: float
+
+
+def final_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
+    scored = [(group, spread) for group in groups if (spread := group.accuracy())]
+    if not 2 <= len(scored) <= _MOST_ROWS:
+        return None
+    labels = [wrapped(group.label, 28) for group, _ in scored]
+    row_height = 0.1 + 0.15 * max(label.count("\n") + 1 for label in labels)
+    axes = new_axes(x_label="Final test accuracy", height=max(2.2, 0.8 + row_height * len(scored)))
+    for row, (group, spread) in enumerate(scored):
+        colour = ORANGE if group.config.strategy == "gossip" else BLUE
+        axes.hlines(row, spread.low, spread.high, color=colour, alpha=0.25, linewidth=6)
+        axes.plot(spread.values, [row] * len(spread.values), "o", color=colour, markersize=3.5)
+        axes.plot(spread.mean, row, "|", color=colour, markersize=12, markeredgewidth=1.6)
+    axes.set_yticks(range(len(scored)), labels, parse_math=False)
+    axes.set_ylim(len(scored) - 0.4, -0.6)
+    as_percent(axes, "x")
+    caption = "A dot is one seed and a tick their mean. Where two rows overlap, the difference may be chance."
+    return Chart("Final accuracy", caption, [render(axes)])
+
+
+def participation_chart(groups: Sequence[Group]) -> Chart | None:
+    points = []
+    for group in groups:
+        if group.config.strategy == "fedavg" and (spread := group.accuracy()):
+            share = int(group.settings["clients-per-round"]) / group.config.num_clients
+            points.append(_Point("", group.describe([METHOD]), share, spread.mean, spread.low, spread.high))
+    all_axes = _draw(points, "Share of the clients in each round", "Final test accuracy", fewest=3)
+    for axes in all_axes:
+        as_percent(axes, "x")
+        as_percent(axes)
+    caption = f"FedAvg as more clients take part in each round; a peak is the best participation. {_BARS}"
+    return _chart("Accuracy against participation", caption, all_axes)
+
+
+def fleet_size_chart(groups: Sequence[Group]) -> Chart | None:
+    ignored = _moving_with_clients(groups)
+    points = [
+        _Point(_task(group, ignored), _mode(group), group.config.num_clients, spread.mean, spread.low, spread.high)
+        for group in groups
+        if (spread := group.accuracy())
+    ]
+    if len({point.line for point in points}) == 1:
+        points = [_Point(point.line, point.panel, point.x, point.y, point.low, point.high) for point in points]
+    all_axes = _draw(points, "Clients", "Final test accuracy")
+    for axes in all_axes:
+        as_whole_numbers(axes)
+        as_percent(axes)
+    caption = f"A falling line means that the method does worse in a larger fleet. {_BARS}"
+    return _chart("Accuracy against the number of clients", caption, all_axes)
+
+
+def mode_gap_chart(pairs: Sequence[Pair]) -> Chart | None:
+    ignored = _moving_with_clients(list(dict.fromkeys(pair.gossip for pair in pairs)))
+    points = []
+    for pair in sorted(pairs, key=lambda pair: pair.factor):
+        fedavg, gossip = pair.fedavg_accuracy, pair.gossip_accuracy
+        panel = ", ".join(filter(None, [f"At {BANDWIDTHS[pair.factor]}", _task(pair.gossip, ignored)]))
+        gaps = (100 * gap for gap in (fedavg.mean - gossip.mean, fedavg.low - gossip.high, fedavg.high - gossip.low))
+        points.append(_Point(panel, _mode(pair.gossip), pair.gossip.config.num_clients, *gaps))
+    all_axes = _draw(points, "Clients", "FedAvg minus gossip, points")
+    for axes in all_axes:
+        axes.axhline(0, color=MUTED, linewidth=0.9)
+        as_whole_numbers(axes)
+    caption = "Above zero FedAvg is ahead in final accuracy. A bar that crosses zero means that the seeds overlap."
+    return _chart("The gap between the modes", caption, all_axes)
+
+
+def _mode(group: Group) -> str:
+    return group.describe(without=set(group.traits) - MODE_KEYS - {METHOD})
+
+
+def _task(group: Group, ignored: set[str]) -> str:
+    return group.describe(without={METHOD, *MODE_KEYS, *ignored})
+
+
+def _moving_with_clients(groups: Sequence[Group]) -> set[str]:
+    """A batch size that was chosen for each fleet size, and is no axis of its own, must not cut the lines."""
+    is_tied = len({group.describe(["batch-size"]) for group in groups}) == len(groups)
+    return {"num-clients", "batch-size"} if is_tied else {"num-clients"}
+
+
+def _draw(points: Sequence[_Point], x_label: str, y_label: str, fewest: int = 2) -> list[Axes]:
+    all_axes = []
+    for panel in bucket(points, lambda point: point.panel):
+        lines = [line for line in bucket(panel, lambda point: point.line) if len({p.x for p in line}) >= fewest]
+        for start in range(0, len(lines), _MOST_LINES):
+            chunk = lines[start : start + _MOST_LINES]
+            axes = new_axes(panel[0].panel, x_label, y_label)
+            for line, colour in zip(chunk, colours(len(chunk)), strict=True):
+                x, y, low, high = zip(*sorted((p.x, p.y, p.low, p.high) for p in line), strict=True)
+                axes.plot(x, y, "o-", color=colour, linewidth=1.5, markersize=4, label=line[0].line)
+                axes.vlines(x, low, high, color=colour, alpha=0.35, linewidth=3)
+            all_axes.append(axes)
+    return all_axes
+
+
+def _chart(title: str, caption: str, all_axes: Sequence[Axes]) -> Chart | None:
+    if not all_axes:
+        return None
+    share_limits(all_axes)
+    return Chart(title, caption, [render(axes) for axes in all_axes])

@@ -1,0 +1,67 @@
+"""Write a report's files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedflower.errors import InputError
+from fedflower.report.comparison import compare_runs
+from fedflower.report.finding import find_runs, is_run
+from fedflower.report.tables import round_table
+from fedflower.runs.atomic import write_bytes
+from fedflower.runs.reader import Run
+
+
+def write_report(folders: Sequence[Path], out: Path | None = None, smooth: int = 0) -> Path:
+    """Write `report.html` and the folder `report` into `out`, and return the page's path.
+
+    Each of `folders` is a run, or holds runs at any depth. `out` defaults to the folder itself, and to ./report when
+    there are several. `smooth` is the width in rounds of a Hann window over the curves; tables stay raw.
+    """
+    # Here, so that `fedflower.report.comparison` can be imported without matplotlib.
+    from fedflower.report.contents import gather
+    from fedflower.report.drawing import png
+    from fedflower.report.page import render_page
+
+    if smooth < 0:
+        raise InputError(f"smooth = {smooth}: give a number of rounds, or 0 for none.")
+    folders = list(dict.fromkeys(Path(folder).expanduser().resolve() for folder in folders))
+    if not folders:
+        raise InputError("Give at least one folder to report on.")
+    found = find_runs(folders)
+    out = Path(out or (folders[0] if len(folders) == 1 else "report")).expanduser().resolve()
+    _check_destination(out, found.runs)
+    comparison = compare_runs(found.runs)
+    contents = gather(found, comparison, folders, smooth)
+
+    files: dict[str, bytes | None] = {"rounds.csv": _encoded(round_table(comparison.groups).to_csv())}
+    for section in contents.sections:
+        for name, chart in section.charts.items():
+            files[f"{name}.png"] = png(chart.sheet()) if chart else None
+        for name, table in section.tables.items():
+            files[f"{name}.csv"] = _encoded(table.to_csv()) if table.rows else None
+            files[f"{name}.tex"] = _encoded(table.without_empty_columns().to_latex()) if table.rows else None
+    page = _encoded(render_page(contents))
+    try:
+        for name, content in files.items():
+            if content:
+                write_bytes(out / "report" / name, content)
+            else:  # an earlier report's file would pass for a part of this one
+                (out / "report" / name).unlink(missing_ok=True)
+        write_bytes(out / "report.html", page)
+    except OSError as error:
+        raise InputError(f"Cannot write the report in {out}: {error}. Choose another folder with --out.") from None
+    return out / "report.html"
+
+
+def _check_destination(out: Path, runs: Sequence[Run]) -> None:
+    own = runs[0].path if len(runs) == 1 else None
+    for folder in (out / "report", out, *out.parents):
+        if is_run(folder) and folder != own:
+            raise InputError(
+                f"The report would be written inside the run {folder}, which is only for that run's own report. "
+                "Choose another folder with --out."
+            )
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="replace")  # a folder's name need not be valid Unicode
