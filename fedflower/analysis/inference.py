@@ -1,0 +1,140 @@
+"""Use a run's model: score it on labelled images, or classify image files."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from fedflower.analysis.run_data import analysis_device, as_run, model_inputs, testing_images
+from fedflower.config import Scalar
+from fedflower.data.batches import to_tensor
+from fedflower.data.decode import read_image
+from fedflower.data.files import IMAGE_SUFFIXES, list_folder
+from fedflower.errors import InputError
+from fedflower.models.stored import load_model, preprocessor
+from fedflower.runs.reader import Run
+from fedflower.training.scoring import fixed_sample
+
+_FILES_AT_ONCE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """`labels` and `predicted` have an index into `classes` for each image. `loss` is the mean cross-entropy."""
+
+    dataset: str
+    classes: tuple[str, ...]
+    labels: np.ndarray
+    predicted: np.ndarray
+    loss: float
+
+    @property
+    def accuracy(self) -> float:
+        return float(np.mean(self.labels == self.predicted))
+
+    @property
+    def class_images(self) -> dict[str, int]:
+        return dict(zip(self.classes, np.bincount(self.labels, minlength=len(self.classes)).tolist(), strict=True))
+
+    @property
+    def class_accuracy(self) -> dict[str, float | None]:
+        """None for a class without images."""
+        hits = np.bincount(self.labels[self.labels == self.predicted], minlength=len(self.classes)).tolist()
+        counts = self.class_images.items()
+        return {name: right / images if images else None for (name, images), right in zip(counts, hits, strict=True)}
+
+    @property
+    def confusion(self) -> np.ndarray:
+        """Images by true class (rows) and predicted class (columns)."""
+        count = len(self.classes)
+        return np.bincount(self.labels * count + self.predicted, minlength=count**2).reshape(count, count)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The likeliest classes of one file, best first; or, with none, why it could not be read."""
+
+    file: Path
+    probabilities: dict[str, float]
+    error: str | None = None
+
+    @property
+    def label(self) -> str | None:
+        return next(iter(self.probabilities), None)
+
+
+@torch.no_grad()
+def evaluate(
+    run: Run | str | Path, dataset: str | Path | None = None, settings: Mapping[str, Scalar] | None = None
+) -> Evaluation:
+    """Score the model on the test images that the run itself was scored on, or on another data set.
+
+    That set's classes are matched to the run's by name, and it is scored whole unless it has a test split of its own.
+    `settings` are the config keys that say how to read it, such as `label-column`. No file is written.
+    """
+    run = as_run(run)
+    device = analysis_device(run)
+    model = load_model(run).to(device)
+    split = testing_images(run, dataset, settings)
+    rows = fixed_sample(np.arange(len(split)), run.config.eval_samples if dataset is None else 0)
+    predicted, loss = [], 0.0
+    for images, labels in model_inputs(run, split, rows, device).in_order():
+        logits = _finite(run, model(images))
+        predicted.append(logits.argmax(1).cpu().numpy())
+        loss += float(functional.cross_entropy(logits, labels, reduction="sum"))
+    name, classes = str(dataset or run.config.dataset), tuple(run.info["classes"])
+    return Evaluation(name, classes, np.array(split.labels[rows]), np.concatenate(predicted), loss / len(rows))
+
+
+@torch.no_grad()
+def predict(
+    run: Run | str | Path, images: str | Path | Iterable[str | Path], top: int = 1, skip_unreadable: bool = False
+) -> list[Prediction]:
+    """Classify image files, and the images anywhere below folders.
+
+    A file that cannot be read raises InputError; with `skip_unreadable`, its prediction holds that `error` instead.
+    """
+    if top < 1:
+        raise InputError(f"--top {top} would show no class. Use at least 1.")
+    run = as_run(run)
+    files = _image_files([images] if isinstance(images, str | Path) else images)
+    device, classes = analysis_device(run), run.info["classes"]
+    model, preprocess = load_model(run).to(device), preprocessor(run)
+    found: dict[Path, Prediction] = {}
+    for start in range(0, len(files), _FILES_AT_ONCE):
+        pixels = {}
+        for file in files[start : start + _FILES_AT_ONCE]:
+            try:
+                pixels[file] = read_image(file, run.info["image_size"])
+            except InputError as error:
+                if not skip_unreadable:
+                    raise
+                found[file] = Prediction(file, {}, str(error))
+        if pixels:
+            logits = _finite(run, model(preprocess.test(to_tensor(np.stack(list(pixels.values())), device))))
+            best = logits.softmax(1).topk(min(top, len(classes)))
+            for file, indices, shares in zip(pixels, best.indices.tolist(), best.values.tolist(), strict=True):
+                found[file] = Prediction(file, {classes[i]: share for i, share in zip(indices, shares, strict=True)})
+    return [found[file] for file in files]
+
+
+def _image_files(paths: Iterable[str | Path]) -> list[Path]:
+    files = []
+    for path in (Path(os.path.expanduser(path)) for path in paths):
+        if not path.is_dir():
+            files.append(path)
+        elif inside := list_folder(path).ending_in(IMAGE_SUFFIXES):
+            files += [path.joinpath(*parts) for parts in inside]
+        else:
+            raise InputError(f"{path} holds no images. Give image files, or a folder that has some.")
+    return files
+
+
+def _finite(run: Run, logits: torch.Tensor) -> torch.Tensor:
+    if not logits.isfinite().all():
+        raise InputError(f"The model of {run.path} gives NaN or infinity. Train again with a lower learning-rate.")
+    return logits

@@ -1,0 +1,129 @@
+"""`fedflower evaluate` and `fedflower predict`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedflower.cli.options import RunArgument
+
+if TYPE_CHECKING:
+    from fedflower.analysis.inference import Evaluation
+
+DatasetOption = Annotated[
+    str | None, typer.Option("--dataset", metavar="PATH", help="Other labelled images, in place of the run's.")
+]
+ReadingOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="How --dataset is read, such as skip-unreadable=true."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_LISTED_CLASSES = 40
+
+
+def evaluate(
+    folder: RunArgument, dataset: DatasetOption = None, settings: ReadingOption = None, as_json: JsonOption = False
+) -> None:
+    """Score a run's model, overall and by class.
+
+    The tables and the confusion matrix go to DIR/evaluation/. The classes of --dataset are matched to the run's by
+    name, and it is scored whole unless it has a test split of its own.
+
+    \b
+    Example:
+      fedflower evaluate runs/first --dataset ~/new-photos
+    """
+    from fedflower.config_files import parse_settings
+    from fedflower.runs.reader import load_run
+
+    run = load_run(folder)
+
+    from fedflower.analysis import evaluation_files, inference
+
+    evaluation = inference.evaluate(run, dataset, parse_settings(settings))
+    if as_json:
+        print(json.dumps(evaluation_files.summary(evaluation)))
+    else:
+        _print_evaluation(evaluation)
+    evaluation_files.write_evaluation(run.path / "evaluation", evaluation)
+    if not as_json:
+        print(f"Tables and figure: {run.path / 'evaluation'}")
+
+
+def predict(
+    folder: RunArgument,
+    images: Annotated[
+        list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.", readable=False)
+    ],
+    top: Annotated[int, typer.Option(metavar="K", help="Show the K likeliest classes.")] = 1,
+    as_json: JsonOption = False,
+) -> None:
+    """Classify images with a run's model.
+
+    An unreadable image is named, the others are still classified, and the exit status is 2.
+
+    \b
+    Example:
+      fedflower predict runs/first photo.jpg more-photos/ --top 3
+    """
+    from fedflower.analysis import inference
+
+    predictions = inference.predict(folder, images, top, skip_unreadable=True)
+    if as_json:
+        fields = ("label", "probabilities", "error")
+        lines = [{"file": str(one.file), **{name: getattr(one, name) for name in fields}} for one in predictions]
+        print(json.dumps(lines, indent=2))
+    for prediction in predictions:
+        if prediction.error:
+            print(_printable(f"Error: {prediction.error}"), file=sys.stderr)
+        elif not as_json:
+            likeliest = ", ".join(f"{name} ({share:.1%})" for name, share in prediction.probabilities.items())
+            print(_printable(f"{prediction.file}: {likeliest}"))
+    if any(prediction.error for prediction in predictions):
+        raise typer.Exit(2)
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _print_evaluation(evaluation: "Evaluation") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.measure import Measurement
+    from rich.table import Column, Table
+
+    from fedflower.data.drawing import shorten
+
+    classes, images, accuracy = evaluation.classes, evaluation.class_images, evaluation.class_accuracy
+    is_long = len(classes) > _LISTED_CLASSES
+    worst_first = sorted((name for name in classes if images[name]), key=lambda name: accuracy[name] or 0)
+    per_class = [
+        [shorten(name), f"{images[name]:,}", "-" if accuracy[name] is None else f"{accuracy[name]:.1%}"]
+        for name in (worst_first[:_LISTED_CLASSES] if is_long else classes)
+    ]
+
+    def table_of(headers: list[str], rows: list[list[str]]) -> Table:
+        columns = (Column(header, justify="right") for header in headers[1:])
+        table = Table(headers[0], *columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for row in rows:
+            table.add_row(*row)
+        return table
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    scored = f"{len(evaluation.labels):,} images of {_printable(evaluation.dataset)}"
+    console.print(f"Accuracy {evaluation.accuracy:.2%} and loss {evaluation.loss:.4f}, on {scored}.", soft_wrap=True)
+    console.print(table_of(["Weakest classes" if is_long else "Class", "Images", "Accuracy"], per_class))
+    if not is_long:
+        names = [shorten(name) for name in classes]
+        counts = [[str(count) if count else "." for count in row] for row in evaluation.confusion]
+        # Where the names are too wide for the columns, numbers stand for them.
+        numbers = [f"#{number}" for number in range(1, len(names) + 1)]
+        for columns, rows in ((names, names), (numbers, list(map(" ".join, zip(numbers, names, strict=True))))):
+            matrix = table_of(["True \\ predicted", *columns], [[a, *b] for a, b in zip(rows, counts, strict=True)])
+            if Measurement.get(console, console.options.update_width(10_000), matrix).maximum <= console.width:
+                console.print(matrix)
+                break
