@@ -63,8 +63,8 @@ class Comparison:
             server = _busiest_node(pair.fedavg)
             if pair.factor == 1 and server and (ratio := _busiest_node(pair.gossip) / server) > _UNEVEN_TRAFFIC:
                 yield (
-                    f"The match is not exact: the busiest client of {pair.gossip.method} moves {ratio:.1f} times the "
-                    f"bytes of the server of {pair.fedavg.method}."
+                    f"The match is not exact: the busiest client of {pair.gossip.mode_label} moves {ratio:.1f} times "
+                    f"the bytes of the server of {pair.fedavg.mode_label}."
                 )
 
 

@@ -42,8 +42,8 @@ class Contents:
 def gather(found: Found, comparison: Comparison, folders: Sequence[Path], smooth: int) -> Contents:
     groups, runs = comparison.groups, [run for group in comparison.groups for run in group.runs]
     notes = [describe_unfinished(run) for run in runs if run.status != "finished"] + comparison.notes
-    names = {run.path.name for run in found.runs}
-    notes += [f"Run {name} failed: {message}" for name, message in found.failures.items() if name not in names]
+    explained = {run.path.name for run in found.runs if run.info.get("error") or run.status == "finished"}
+    notes += [f"Run {name} failed: {message}" for name, message in found.failures.items() if name not in explained]
     return Contents(
         title=_title(found, groups),
         subtitle=_subtitle(groups, runs),

@@ -54,7 +54,8 @@ _COMPUTE = Cost("Images trained, by all clients", lambda line: line.get("images_
 
 CURVES = {
     "accuracy-by-round": Curve(
-        "Accuracy by round", "Higher is better.", "test_accuracy", "Test accuracy", _ROUNDS, "percent"
+        "Accuracy by round", "The global model on the test images: higher is better.",
+        "test_accuracy", "Test accuracy", _ROUNDS, "percent",
     ),
     "accuracy-by-bytes": Curve(
         "Accuracy by traffic", "Further left is cheaper for the busiest node: the server, or under gossip a client.",
@@ -68,7 +69,9 @@ CURVES = {
         "Personalised accuracy", "Each client's own model on its own label mix: not comparable with test accuracy.",
         "personalised_accuracy", "Personalised accuracy", _ROUNDS, "percent",
     ),
-    "test-loss": Curve("Test loss", "Lower is better.", "test_loss", "Test loss", _ROUNDS),
+    "test-loss": Curve(
+        "Test loss", "The global model on the test images: lower is better.", "test_loss", "Test loss", _ROUNDS,
+    ),
     "training-loss": Curve(
         "Training loss", "The clients' loss on their own images as they train; skewed labels make it low.",
         "train_loss", "Training loss", _ROUNDS,

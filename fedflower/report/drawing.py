@@ -12,7 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 INK, MUTED, RULE = "#1d2733", "#5b6775", "#e3e7ec"
@@ -45,7 +46,7 @@ class Chart:
 
 def new_axes(title: str = "", x_label: str = "", y_label: str = "", height: float = _HEIGHT) -> Axes:
     # Styled one by one: rcParams are global, and the report may be drawn in a thread.
-    axes = Figure(figsize=(_WIDTH, height), dpi=_DPI, layout="constrained").subplots()
+    axes = Figure(figsize=(_WIDTH, height), dpi=_DPI, layout=ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.08)).subplots()
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color("#aab2bc")
     axes.tick_params(labelsize=9, labelcolor=MUTED, color="#aab2bc", length=3)
@@ -63,8 +64,8 @@ def set_title(axes: Axes, title: str) -> None:
 
 def as_percent(axes: Axes, axis: str = "y") -> None:
     scale = axes.yaxis if axis == "y" else axes.xaxis
-    scale.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    scale.set_major_formatter(PercentFormatter(1))
+    scale.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+    scale.set_major_formatter(lambda share, _: f"{round(100 * share, 6):g}%")
 
 
 def as_whole_numbers(axes: Axes) -> None:
@@ -100,7 +101,7 @@ def render(axes: Axes) -> Image.Image:
             text.set_parse_math(False)
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
-    return Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba()).convert("RGB")  # type: ignore[arg-type]
+    return Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba()).convert("RGB")
 
 
 def png(image: Image.Image) -> bytes:

@@ -7,7 +7,7 @@ from fedflower.report.comparison import Comparison
 from fedflower.report.drawing import BLUE, ORANGE, colours
 from fedflower.report.groups import Group, bucket
 
-MOST_LINES = 10
+_MOST_LINES = 10
 _FEW_LINES = 5
 _PARTNER_COLOURS = {1: "#6fb1e4", 2: BLUE}
 
@@ -27,6 +27,8 @@ class Facet:
 
 def facets_of(comparison: Comparison) -> list[Facet]:
     """A panel for each gossip group and its FedAvg partners, then panels for the groups that are left."""
+    if len(comparison.groups) == 1:  # the page's heading already names it
+        return [Facet("", [Line(comparison.groups[0], "", BLUE)])]
     facets = []
     for pairs in bucket(comparison.pairs, lambda pair: pair.gossip):
         groups = [pairs[0].gossip, *(pair.fedavg for pair in pairs)]
@@ -34,8 +36,6 @@ def facets_of(comparison: Comparison) -> list[Facet]:
         facets.append(_facet(groups, shades if len(set(shades)) == len(shades) else colours(len(groups))))
     shown = {line.group for facet in facets for line in facet.lines}
     facets += facets_by_setting([group for group in comparison.groups if group not in shown])
-    if len(comparison.groups) == 1:  # the page's heading already names it
-        return [Facet("", [Line(comparison.groups[0], "", BLUE)])]
     return facets
 
 
@@ -46,7 +46,9 @@ def facets_by_setting(groups: Sequence[Group]) -> list[Facet]:
     else:
         keys = dict.fromkeys(key for group in groups for key in group.traits)
         panels = min((_varying_only(groups, key) for key in keys), key=len)
-    chunks = [panel[start : start + MOST_LINES] for panel in panels for start in range(0, len(panel), MOST_LINES)]
+        if 2 * len(panels) > len(groups):  # the settings vary together, so most lines would stand alone
+            panels = [list(groups)]
+    chunks = [panel[start : start + _MOST_LINES] for panel in panels for start in range(0, len(panel), _MOST_LINES)]
     return [_facet(chunk, colours(len(chunk))) for chunk in chunks]
 
 
@@ -58,4 +60,4 @@ def _facet(groups: Sequence[Group], shades: Sequence[str]) -> Facet:
     first = groups[0]
     shared = {key for key, text in first.traits.items() if all(group.traits.get(key) == text for group in groups)}
     lines = [Line(group, group.describe(shared), shade) for group, shade in zip(groups, shades, strict=True)]
-    return Facet(first.describe(without=set(first.traits) - shared), lines)
+    return Facet(first.describe_only(shared), lines)

@@ -39,8 +39,8 @@ class Group:
         return self.describe()
 
     @property
-    def method(self) -> str:
-        return self.traits[METHOD]
+    def mode_label(self) -> str:
+        return self.describe_only({METHOD, *MODE_KEYS})
 
     @property
     def task(self) -> Settings:
@@ -60,6 +60,12 @@ class Group:
 
     def describe(self, without: Collection[str] = ()) -> str:
         return ", ".join(text for key, text in self.traits.items() if key not in without)
+
+    def describe_only(self, keys: Collection[str]) -> str:
+        return self.describe(without=set(self.traits) - set(keys))
+
+    def task_label(self, without: Collection[str] = ()) -> str:
+        return self.describe(without={METHOD, *MODE_KEYS, *without})
 
     def accuracy(self, which: str = "final", metric: str = "test_accuracy") -> Spread | None:
         values = tuple(scores[which] for run in self.runs if (scores := run.accuracy(metric)))

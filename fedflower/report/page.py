@@ -37,6 +37,7 @@ a:hover { text-decoration: underline; }
 .verdict ul { margin: .5rem 0 .8rem; padding-left: 1.1rem; font-size: .95rem; }
 .verdict li { margin: .3rem 0; }
 .scroll { overflow-x: auto; margin-bottom: 2rem; }
+.scroll:has(+ .charts:not(:has(figure))) { margin-bottom: 0; }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; min-width: min(100%, 40rem); }
 th, td { padding: .35rem .75rem; text-align: right; border-bottom: 1px solid var(--rule); }
 th { vertical-align: bottom; font-weight: 600; line-height: 1.25; border-color: var(--ink); }
@@ -47,6 +48,8 @@ tbody tr:hover { background: #f6f8fa; }
 .charts, .panels { display: grid; gap: 2rem 1.5rem; align-items: start;
   grid-template-columns: repeat(auto-fill, minmax(min(100%, 19rem), 1fr)); }
 .panels { row-gap: .8rem; }
+.charts:not(:has(.wide)):has(> :is(:nth-child(2), :nth-child(4)):last-child) {
+  grid-template-columns: repeat(auto-fill, minmax(min(100%, 24rem), 1fr)); }
 figure { margin: 0; min-width: 0; break-inside: avoid; }
 figure.single { display: grid; grid-row: span 2; grid-template-rows: subgrid; row-gap: 0; }
 figure.wide { grid-column: 1 / -1; }

@@ -26,10 +26,10 @@ def split_chart(groups: Sequence[Group]) -> Chart | None:
     panels = []
     for group, *_ in splits[:_MOST_PANELS]:
         run = group.runs[0]
-        title = group.describe(without=set(group.traits) - set(_SPLIT_KEYS))
+        title = group.describe_only(_SPLIT_KEYS)
         axes = new_axes(f"{title}, seed {run.config.seed}" if title else f"Seed {run.config.seed}")
         draw_label_counts(axes, _label_counts(run), run.info["classes"])
-        axes.xaxis.label.set_size(9.5)
+        axes.xaxis.label.set_fontsize(9.5)
         colour_bar = axes.figure.axes[-1]
         colour_bar.tick_params(labelsize=9, labelcolor=MUTED)
         colour_bar.yaxis.label.set(size=9.5, color=INK)

@@ -69,7 +69,7 @@ def cost_table(groups: Sequence[Group]) -> Table:
         Column("Images trained", "images_trained", count),
         Column("Time", "seconds", in_time),
     ]
-    rows = [
+    rows: list[Sequence[Cell]] = [
         (
             group.label,
             *(group.per_round(column.name) for column in per_round),
@@ -79,7 +79,7 @@ def cost_table(groups: Sequence[Group]) -> Table:
         for group in groups
     ]
     caption = (
-        "For one run. A node's traffic is what the algorithm needs it to send and receive; all traffic counts each "
+        "Per run. A node's traffic is what the algorithm needs it to send and receive; all traffic counts each "
         "transfer once. What really passed through Flower is less where nodes share a disk."
     )
     return Table([_SETTING, *per_round, *totals, Column("Failed turns", "failed_turns", count)], rows, caption)
@@ -121,7 +121,7 @@ def run_table(comparison: Comparison) -> Table:
         (run.path.name, "left out", run.status, run.config.seed, len(run.metrics), None, None, None)
         for run in comparison.left_out
     ]
-    return Table(columns, rows, "Every run on its own.")
+    return Table(columns, rows if len(rows) > 1 else [], "Each run, before any mean.")
 
 
 def round_table(groups: Sequence[Group]) -> Table:

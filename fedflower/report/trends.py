@@ -19,12 +19,12 @@ from fedflower.report.drawing import (
     wrapped,
 )
 from fedflower.report.groups import METHOD, Group, bucket
-from fedflower.report.settings import MODE_KEYS
+from fedflower.report.spread import Spread
 from fedflower.report.verdict import BANDWIDTHS, Pair
 
 _MOST_LINES = 7
 _MOST_ROWS = 16
-_BARS = "Bars span the seeds."
+_BARS = "Bars span the seeds, where there are several."
 
 
 @dataclass(frozen=True)
@@ -61,19 +61,20 @@ def participation_chart(groups: Sequence[Group]) -> Chart | None:
     for group in groups:
         if group.config.strategy == "fedavg" and (spread := group.accuracy()):
             share = int(group.settings["clients-per-round"]) / group.config.num_clients
-            points.append(_Point("", group.describe([METHOD]), share, spread.mean, spread.low, spread.high))
+            panel, line = group.describe_only(["num-clients"]), group.describe([METHOD, "num-clients"])
+            points.append(_Point(panel, line, share, *_mean_and_range(spread)))
     all_axes = _draw(points, "Share of the clients in each round", "Final test accuracy", fewest=3)
     for axes in all_axes:
         as_percent(axes, "x")
         as_percent(axes)
-    caption = f"FedAvg as more clients take part in each round; a peak is the best participation. {_BARS}"
+    caption = f"A peak marks FedAvg's best share of clients. {_BARS}"
     return _chart("Accuracy against participation", caption, all_axes)
 
 
 def fleet_size_chart(groups: Sequence[Group]) -> Chart | None:
     ignored = _moving_with_clients(groups)
     points = [
-        _Point(_task(group, ignored), _mode(group), group.config.num_clients, spread.mean, spread.low, spread.high)
+        _Point(group.task_label(ignored), _mode_at_any_size(group), group.config.num_clients, *_mean_and_range(spread))
         for group in groups
         if (spread := group.accuracy())
     ]
@@ -83,7 +84,7 @@ def fleet_size_chart(groups: Sequence[Group]) -> Chart | None:
     for axes in all_axes:
         as_whole_numbers(axes)
         as_percent(axes)
-    caption = f"A falling line means that the method does worse in a larger fleet. {_BARS}"
+    caption = f"A falling line means worse in a larger fleet, whose clients may hold fewer images. {_BARS}"
     return _chart("Accuracy against the number of clients", caption, all_axes)
 
 
@@ -92,9 +93,9 @@ def mode_gap_chart(pairs: Sequence[Pair]) -> Chart | None:
     points = []
     for pair in sorted(pairs, key=lambda pair: pair.factor):
         fedavg, gossip = pair.fedavg_accuracy, pair.gossip_accuracy
-        panel = ", ".join(filter(None, [f"At {BANDWIDTHS[pair.factor]}", _task(pair.gossip, ignored)]))
+        panel = ", ".join(filter(None, [f"At {BANDWIDTHS[pair.factor]}", pair.gossip.task_label(ignored)]))
         gaps = (100 * gap for gap in (fedavg.mean - gossip.mean, fedavg.low - gossip.high, fedavg.high - gossip.low))
-        points.append(_Point(panel, _mode(pair.gossip), pair.gossip.config.num_clients, *gaps))
+        points.append(_Point(panel, pair.gossip.mode_label, pair.gossip.config.num_clients, *gaps))
     all_axes = _draw(points, "Clients", "FedAvg minus gossip, points")
     for axes in all_axes:
         axes.axhline(0, color=MUTED, linewidth=0.9)
@@ -103,12 +104,16 @@ def mode_gap_chart(pairs: Sequence[Pair]) -> Chart | None:
     return _chart("The gap between the modes", caption, all_axes)
 
 
-def _mode(group: Group) -> str:
-    return group.describe(without=set(group.traits) - MODE_KEYS - {METHOD})
+def _mode_at_any_size(group: Group) -> str:
+    """A sampled share stays the same as the fleet grows, though the count in the label does not."""
+    count = group.settings.get("clients-per-round")
+    if count is None or group.config.clients_per_round:
+        return group.mode_label
+    return group.mode_label.replace(f"-{count}", f" of {100 * group.config.fraction_train:g}%", 1)
 
 
-def _task(group: Group, ignored: set[str]) -> str:
-    return group.describe(without={METHOD, *MODE_KEYS, *ignored})
+def _mean_and_range(spread: Spread) -> tuple[float, float, float]:
+    return spread.mean, spread.low, spread.high
 
 
 def _moving_with_clients(groups: Sequence[Group]) -> set[str]:
@@ -118,12 +123,12 @@ def _moving_with_clients(groups: Sequence[Group]) -> set[str]:
 
 
 def _draw(points: Sequence[_Point], x_label: str, y_label: str, fewest: int = 2) -> list[Axes]:
+    every = [line for line in bucket(points, lambda p: (p.panel, p.line)) if len({p.x for p in line}) >= fewest]
     all_axes = []
-    for panel in bucket(points, lambda point: point.panel):
-        lines = [line for line in bucket(panel, lambda point: point.line) if len({p.x for p in line}) >= fewest]
+    for lines in bucket(every, lambda line: line[0].panel):
         for start in range(0, len(lines), _MOST_LINES):
             chunk = lines[start : start + _MOST_LINES]
-            axes = new_axes(panel[0].panel, x_label, y_label)
+            axes = new_axes(chunk[0][0].panel, x_label, y_label)
             for line, colour in zip(chunk, colours(len(chunk)), strict=True):
                 x, y, low, high = zip(*sorted((p.x, p.y, p.low, p.high) for p in line), strict=True)
                 axes.plot(x, y, "o-", color=colour, linewidth=1.5, markersize=4, label=line[0].line)

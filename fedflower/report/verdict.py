@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from fedflower.report.groups import METHOD, Group
-from fedflower.report.settings import MODE_KEYS
+from fedflower.report.groups import Group
 from fedflower.report.spread import Spread
 from fedflower.theory import matched_clients
 
@@ -46,15 +45,12 @@ class Pair:
             "one seed": f"{scores}, but one seed gives no verdict",
             "unclear": f"no clear difference ({scores}, and the seeds overlap)",
             "gossip": f"gossip is ahead by {lead} ({scores})",
-            "fedavg": f"FedAvg is ahead by {lead} ({scores})",
+            "fedavg": f"FedAvg is ahead by {lead} ({fedavg:.1%} against {gossip:.1%})",
         }[self.outcome]
-        task_keys = set(self.gossip.traits) - MODE_KEYS - {METHOD}
-        task = self.gossip.describe(without={METHOD, *MODE_KEYS})
-        sides = f"{self.gossip.describe(task_keys)} against {self.fedavg.describe(task_keys)}"
+        sides, task = f"{self.gossip.mode_label} against {self.fedavg.mode_label}", self.gossip.task_label()
         compute = _compute_clause([self.compute_ratio])
-        return f"{sides} at {BANDWIDTHS[self.factor]}{f' ({task})' if task else ''}: {finding}" + (
-            f"; {compute}." if compute else "."
-        )
+        subject = f"{sides} at {BANDWIDTHS[self.factor]}" + (f" ({task})" if task else "")
+        return f"{subject}: {finding}{f'; {compute}' if compute else ''}."
 
 
 def find_pairs(groups: Sequence[Group]) -> list[Pair]:

@@ -1,0 +1,147 @@
+"""Grouping, statistics and the refusal of runs that cannot be compared. `write_run` also serves the other tests."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pytest
+import tomli_w
+
+from fedflower.config import Config
+from fedflower.errors import InputError
+from fedflower.report.comparison import compare_runs
+from fedflower.report.spread import hann_smoothed
+from fedflower.runs.reader import Run, load_run
+
+
+def write_run(
+    folder: Path,
+    accuracies: Sequence[float | None] = (0.2, 0.5),
+    *,
+    info: dict[str, Any] | None = None,
+    metrics: dict[str, Any] | None = None,
+    **settings: Any,
+) -> Run:
+    """A run folder with a model of 1000 bytes, and 50 images trained per active client and round."""
+    config = Config.parse({"num_clients": 16, "num_server_rounds": len(accuracies), **settings})
+    is_gossip = config.strategy == "gossip"
+    active = config.num_clients if is_gossip else config.clients_per_round or 2
+    description = {
+        "format_version": 1,
+        "status": "finished",
+        "classes": ["cat", "dog"],
+        "data": {"fingerprint": "aaaa", "train_images": 160, "test_images": 40},
+        **(info or {}),
+    }
+    lines = [
+        {
+            "round": number,
+            "seconds": 1.5,
+            "train_loss": 1 / number,
+            "test_accuracy": accuracy,
+            "clients": list(range(active)),
+            "failed_clients": [],
+            "failures": {},
+            "images_trained": 50 * active,
+            "bytes_per_client": 4000 if is_gossip else 2000,
+            "bytes_busiest_client": 4000 if is_gossip else 2000,
+            "bytes_server": 0 if is_gossip else 2000 * active,
+            "bytes_total": 2000 * active,
+            **(metrics or {}),
+        }
+        for number, accuracy in enumerate(accuracies, start=1)
+    ]
+    folder.mkdir(parents=True)
+    (folder / "config.toml").write_text(tomli_w.dumps(config.to_dict()), "utf-8")
+    (folder / "run.json").write_text(json.dumps(description))
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return load_run(folder)
+
+
+def test_table_gives_mean_spread_traffic_and_compute(tmp_path):
+    runs = [
+        write_run(tmp_path / str(seed), [0.1, final], seed=seed, clients_per_round=3)
+        for seed, final in enumerate([0.5, 0.6, 0.7])
+    ]
+    header, rows = compare_runs(runs).table()
+    assert rows == [["FedAvg-3", "3", "60.00 ± 10.00", "6 kB", "12 kB", "300"]]
+    assert len(header) == len(rows[0])
+
+
+def test_keys_without_effect_do_not_split_a_group(tmp_path):
+    runs = [
+        write_run(tmp_path / "a", seed=0, clients_per_round=4),
+        write_run(tmp_path / "b", seed=1, fraction_train=0.25, workers=3, output_dir="elsewhere", keep_rounds="1"),
+        write_run(tmp_path / "c", seed=2, clients_per_round=4, topology="ring", moon_mu=1.0),
+    ]
+    assert [len(group.runs) for group in compare_runs(runs).groups] == [3]
+
+
+def test_labels_name_what_varies(tmp_path):
+    runs = [
+        write_run(tmp_path / "a", clients_per_round=10, local_epochs=20),
+        write_run(tmp_path / "b", clients_per_round=10),
+        write_run(tmp_path / "c", strategy="gossip", topology="ring"),
+    ]
+    assert [group.label for group in compare_runs(runs).groups] == [
+        "Gossip ring, local-epochs 5",
+        "FedAvg-10, local-epochs 5",
+        "FedAvg-10, local-epochs 20",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"seed": 1, "info": {"data": {"fingerprint": "bbbb"}}}, "different data"),
+        ({"dataset": "other", "info": {"data": {"fingerprint": "bbbb"}}}, "different data"),
+        ({"seed": 1, "info": {"classes": ["cat", "fox"]}}, "different classes"),
+        ({"workers": 2}, "same seed, 0"),
+        ({"seed": 1, "accuracies": [0.2], "num_server_rounds": 2}, "1 whole lines, but the run finished 2 rounds"),
+        ({"seed": 1, "metrics": {"test_loss": "high"}}, "line 1, is damaged: test_loss"),
+        ({"seed": 1, "metrics": {"round": 1}}, "line 2, is damaged"),
+    ],
+)
+def test_runs_that_cannot_be_compared(tmp_path, second, message):
+    runs = [write_run(tmp_path / "first"), write_run(tmp_path / "second", **second)]
+    with pytest.raises(InputError, match=message) as caught:
+        compare_runs(runs)
+    assert str(tmp_path / "second") in str(caught.value)
+
+
+def test_a_study_may_sweep_the_data_but_not_drift_in_it(tmp_path):
+    first = write_run(tmp_path / "runs/a")
+    other = {"data": {"fingerprint": "bbbb"}}
+    swept = write_run(tmp_path / "runs/b", dataset="cifar10", info=other)
+    drifted = write_run(tmp_path / "runs/c", seed=1, info=other)
+    (tmp_path / "study.json").write_text("{}")
+    assert len(compare_runs([first, swept]).groups) == 2
+    with pytest.raises(InputError, match="different data"):
+        compare_runs([first, drifted])
+
+
+def test_unfinished_runs_are_listed_and_left_out(tmp_path):
+    done = write_run(tmp_path / "done", [0.2, 0.5])
+    failure = {"status": "failed", "error": "Disk full"}
+    broken = write_run(tmp_path / "broken", [0.9], seed=1, num_server_rounds=2, info=failure)
+    comparison = compare_runs([done, broken])
+    assert comparison.table()[1][0][1:3] == ["1", "50.00"]
+    assert comparison.notes == ["Run broken failed after 1 of 2 rounds: Disk full. It is left out of the means."]
+    with pytest.raises(InputError, match="No run has finished"):
+        compare_runs([broken, write_run(tmp_path / "live", seed=2, info={"status": "running"})])
+
+
+@pytest.mark.parametrize("window", [2, 3, 7, 30, 1000])
+def test_smoothing_is_a_hann_weighted_mean_over_rounds(window):
+    rounds = np.array([1, 2, 3, 5, 8, 9, 10, 20, 21, 40])
+    values = np.random.default_rng(0).random(len(rounds))
+    distances = np.abs(rounds[:, None] - rounds)
+    weights = np.where(2 * distances <= window, 1 + np.cos(2 * np.pi * distances / (window + 1)), 0)
+    np.testing.assert_allclose(hann_smoothed(rounds, values, window), weights @ values / weights.sum(axis=1))
+
+
+def test_smoothing_spreads_a_spike_as_numpy_does():
+    smoothed = hann_smoothed(np.arange(1, 12), np.eye(11)[5], 5)
+    np.testing.assert_allclose(smoothed[2:9], np.hanning(7) / 3, atol=1e-12)
