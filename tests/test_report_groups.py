@@ -13,6 +13,7 @@ from fedflower.config import Config
 from fedflower.errors import InputError
 from fedflower.report.comparison import compare_runs
 from fedflower.report.spread import hann_smoothed
+from fedflower.report.tables import settings_table
 from fedflower.runs.reader import Run, load_run
 
 
@@ -92,6 +93,15 @@ def test_labels_name_what_varies(tmp_path):
     ]
 
 
+def test_a_model_stands_for_its_own_optimizer_unless_that_varies_too(tmp_path):
+    runs = [write_run(tmp_path / "a"), write_run(tmp_path / "b", model="vit-small", learning_rate=1e-5)]
+    groups = compare_runs(runs).groups
+    assert [group.label for group in groups] == ["FedAvg-2, cnn", "FedAvg-2, vit-small"]
+    assert [row[1:] for row in settings_table(groups).text_rows] == [["0.1"], ["1e-05"]]
+    runs.append(write_run(tmp_path / "c", learning_rate=0.5))
+    assert all("learning-rate" in group.label for group in compare_runs(runs).groups)
+
+
 @pytest.mark.parametrize(
     ("second", "message"),
     [
@@ -131,6 +141,14 @@ def test_unfinished_runs_are_listed_and_left_out(tmp_path):
     assert comparison.notes == ["Run broken failed after 1 of 2 rounds: Disk full. It is left out of the means."]
     with pytest.raises(InputError, match="No run has finished"):
         compare_runs([broken, write_run(tmp_path / "live", seed=2, info={"status": "running"})])
+
+
+def test_twins_give_way_to_their_originals(tmp_path):
+    original, twin = write_run(tmp_path / "original"), write_run(tmp_path / "twin", substitution=1)
+    comparison = compare_runs([original, twin])
+    assert [group.runs for group in comparison.groups] == [(original,)]
+    assert comparison.notes[0].startswith("Twin runs")
+    assert compare_runs([twin]).groups[0].runs == (twin,)
 
 
 @pytest.mark.parametrize("window", [2, 3, 7, 30, 1000])

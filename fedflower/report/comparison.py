@@ -20,6 +20,8 @@ class Comparison:
     pairs: list[Pair]
     left_out: list[Run]
     """Unfinished runs, which count in no mean."""
+    twins: list[Run]
+    """Runs that repeat another with one image swapped. They measure stability, and would only double every curve."""
 
     @property
     def verdicts(self) -> list[str]:
@@ -30,7 +32,10 @@ class Comparison:
     def notes(self) -> list[str]:
         """What a reader must know before trusting the table and the verdicts."""
         left_out = [f"{describe_unfinished(run)} It is left out of the means." for run in self.left_out]
-        return list(dict.fromkeys([*left_out, *self._unpaired(), *self._uneven_traffic()]))
+        twins = [f"Twin runs, with one image swapped, are left out of the tables and curves ({len(self.twins)} runs)."]
+        return list(
+            dict.fromkeys([*left_out, *(twins if self.twins else ()), *self._unpaired(), *self._uneven_traffic()])
+        )
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """The header and the rows of a summary that fits a terminal."""
@@ -78,8 +83,10 @@ def compare_runs(runs: Sequence[Run]) -> Comparison:
     for run in counted:
         check_metrics(run)
     check_same_data(counted)
-    groups = group_runs(counted)
-    return Comparison(groups, find_pairs(groups), left_out)
+    originals = [run for run in counted if not run.config.substitution]
+    twins = [run for run in counted if originals and run.config.substitution]
+    groups = group_runs(originals or counted)
+    return Comparison(groups, find_pairs(groups), left_out, twins)
 
 
 def describe_unfinished(run: Run) -> str:

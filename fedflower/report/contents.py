@@ -69,6 +69,7 @@ def _sections(comparison: Comparison, runs: Sequence[Run], folders: Sequence[Pat
         CURVES["consensus-distance"], facets_by_setting(gossip) if comparison.pairs else facets, smooth
     )
     return [
+        Section("Stability", borrowed=pictures.stability_charts(folders)),
         Section(
             "Accuracy",
             {"accuracy": tables.accuracy_table(groups), "published": tables.published_table(groups)},
@@ -87,9 +88,13 @@ def _sections(comparison: Comparison, runs: Sequence[Run], folders: Sequence[Pat
         Section(
             "Training",
             charts={**curves("test-loss", "training-loss", "generalization-gap"), "consensus-distance": consensus},
-            borrowed=[*pictures.stability_charts(folders), *pictures.cka_charts(runs)],
+            borrowed=pictures.cka_charts(runs),
         ),
-        Section("Set-up", charts={"split": pictures.split_chart(groups), "graph": pictures.graph_chart(groups)}),
+        Section(
+            "Set-up",
+            {"settings": tables.settings_table(groups)},
+            {"split": pictures.split_chart(groups), "graph": pictures.graph_chart(groups)},
+        ),
         Section("Runs", {"runs": tables.run_table(comparison)}),
     ]
 

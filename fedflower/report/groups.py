@@ -17,8 +17,10 @@ from fedflower.runs.reader import Run
 from fedflower.topologies import KINDS, Topology
 
 METHOD = "method"
+NAMED_BY_METHOD = frozenset({"strategy", "clients-per-round", "topology", "topology-data"})
 _STRATEGY_NAMES = {"gossip": "Gossip", "fedavg": "FedAvg", "cyclic": "Cyclic", "pfedla": "pFedLA"}
-_NAMED_BY_METHOD = ("strategy", "clients-per-round", "topology", "topology-data")
+_WORDING = {"num-clients": "{} clients", "num-server-rounds": "{} rounds", "model": "{}", "local-rule": "{}"}
+_OPTIMIZER_KEYS = ("optimizer", "learning-rate", "momentum", "weight-decay")
 
 Item = TypeVar("Item")
 
@@ -91,20 +93,30 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     repeats = bucket(sorted(runs, key=lambda run: run.config.seed), lambda run: tuple(settings_of(run.config).items()))
     members = sorted(((settings_of(same[0].config), same) for same in repeats), key=lambda member: _order(member[0]))
     every = [settings for settings, _ in members]
-    varying = [key for key in FIELDS if len({settings[key] for settings in every if key in settings}) > 1]
+    varying = [key for key in varying_keys(every) if not _follows_model(key, every)]
     some_sample = any(s.get("clients-per-round", s["num-clients"]) != s["num-clients"] for s in every)
     groups, labels = [], Counter[tuple[str, ...]]()
     for settings, same in members:
         check_distinct_seeds(same)
         traits = {METHOD: _method(settings, some_sample, names_rule="local-rule" not in varying)}
         for key in varying:
-            if key in settings and key not in _NAMED_BY_METHOD:
-                traits[key] = f"{key} {_short(settings[key])}"
+            if key in settings and key not in NAMED_BY_METHOD:
+                traits[key] = _WORDING.get(key, key + " {}").format(_short(settings[key]))
         labels[label := tuple(traits.values())] += 1
         if labels[label] > 1:  # two files of one name
             traits[METHOD] += f" ({labels[label]})"
         groups.append(Group(tuple(same), settings, traits))
     return groups
+
+
+def varying_keys(every: Sequence[Settings]) -> list[str]:
+    return [key for key in FIELDS if len({settings[key] for settings in every if key in settings}) > 1]
+
+
+def _follows_model(key: str, every: Sequence[Settings]) -> bool:
+    """Where each model brings its own optimizer, the model's name stands for both, and keeps the label short."""
+    same_models = bucket(every, lambda settings: settings["model"])
+    return key in _OPTIMIZER_KEYS and not any(key in varying_keys(same) for same in same_models)
 
 
 def _order(settings: Settings) -> tuple[Any, ...]:

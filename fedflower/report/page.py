@@ -124,8 +124,8 @@ bandwidth, FedAvg's server serves about as many clients per round as a gossip cl
 {% for table in section.tables.values() if table.rows %}
 {% if table.rows | length > 20 %}
 <details{{ " open" if section is sameas sections[0] and loop.first }}>
-<summary>Table of {{ table.rows | length }} rows</summary>{{ grid(table.without_empty_columns()) }}</details>
-{% else %}{{ grid(table.without_empty_columns()) }}{% endif %}
+<summary>Table of {{ table.rows | length }} rows</summary>{{ grid(table.for_reading()) }}</details>
+{% else %}{{ grid(table.for_reading()) }}{% endif %}
 {% endfor %}
 <div class="charts">
 {% for chart in section.charts.values() if chart %}

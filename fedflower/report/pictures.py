@@ -65,7 +65,7 @@ def cka_charts(runs: Sequence[Run]) -> list[Chart]:
 def stability_charts(folders: Sequence[Path]) -> list[Chart]:
     caption = "Twin runs differ in one training image; the less they drift apart, the more stable the method."
     files = [folder / "stability.png" for folder in folders]
-    return [Chart("Stability", caption, [_open(file)]) for file in files if file.is_file()]
+    return [Chart("Twin runs", caption, [_open(file)]) for file in files if file.is_file()]
 
 
 def _omitted(total: int) -> str:

@@ -26,6 +26,7 @@ class Column:
     name: str
     """The CSV heading. CSV cells are plain numbers, in the units of metrics.jsonl."""
     show: Callable[[Any], str] = str
+    csv_only: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -49,8 +50,13 @@ class Table:
             for row in self.rows
         ]
 
-    def without_empty_columns(self) -> "Table":
-        kept = [index for index in range(len(self.columns)) if any(row[index] is not None for row in self.rows)]
+    def for_reading(self) -> "Table":
+        """Without the columns that are empty, or only for CSV."""
+        kept = [
+            index
+            for index, column in enumerate(self.columns)
+            if not column.csv_only and any(row[index] is not None for row in self.rows)
+        ]
         rows = [[row[index] for index in kept] for row in self.rows]
         return Table([self.columns[index] for index in kept], rows, self.caption)
 
@@ -69,13 +75,13 @@ class Table:
         return text.getvalue()
 
     def to_latex(self) -> str:
-        """A `tabular` for the booktabs package."""
+        """A `tabular` for the booktabs package, below its caption as a comment."""
         header, *rows = (
             " & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in (self.header, *self.text_rows)
         )
         alignment = "".join("l" if column.is_text else "r" for column in self.columns)
         begin, end = rf"\begin{{tabular}}{{{alignment}}}", r"\end{tabular}"
-        return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", end, ""])
+        return "\n".join([f"% {self.caption}", begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", end, ""])
 
 
 def percent(value: float | Spread) -> str:

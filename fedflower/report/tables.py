@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fedflower.machine import in_bytes, in_time
 from fedflower.report.checks import NUMERIC_METRICS
 from fedflower.report.comparison import Comparison
-from fedflower.report.groups import Group
+from fedflower.report.groups import NAMED_BY_METHOD, Group, varying_keys
 from fedflower.report.published import published_for
 from fedflower.report.settings import show_setting
 from fedflower.report.table import Cell, Column, Table, count, percent
@@ -44,16 +44,16 @@ def published_table(groups: Sequence[Group]) -> Table:
         Column("Measured best, %", "measured_best", percent),
         Column("Published, %", "published", percent),
         Column("Published ±", "published_spread", percent),
-        Column("Source", "source"),
+        Column("Where in the paper", "entry"),
+        Column("Paper", "paper", csv_only=True),
     ]
     rows: list[Sequence[Cell]] = []
     for group in groups:
         if group.runs[0].status == "finished" and (found := published_for(group.settings)):
             values = (None if value is None else round(value / 100, 4) for value in (found.percent, found.spread))
-            rows.append(
-                (group.label, group.accuracy(), group.accuracy("best"), *values, f"“{found.paper}”: {found.entry}")
-            )
-    caption = "Published values are the papers' own, for the same settings. Neither says if they are final or best."
+            rows.append((group.label, group.accuracy(), group.accuracy("best"), *values, found.entry, found.paper))
+    papers = " and ".join(dict.fromkeys(f"“{row[-1]}”" for row in rows))
+    caption = f"Published for the same settings in {papers}, without saying whether the values are final or best."
     return Table(columns, rows, caption)
 
 
@@ -134,6 +134,14 @@ def round_table(groups: Sequence[Group]) -> Table:
         for line in run.metrics
     ]
     return Table([Column(name, name) for name in names], rows)
+
+
+def settings_table(groups: Sequence[Group]) -> Table:
+    """Only where the labels leave something out."""
+    named = {key for group in groups for key in group.traits} | NAMED_BY_METHOD
+    keys = [key for key in varying_keys([group.settings for group in groups]) if key not in named]
+    rows = [(group.label, *(show_setting(group.settings.get(key, "")) for key in keys)) for group in groups if keys]
+    return Table([_SETTING, *(Column(key, key) for key in keys)], rows, "What else differs between the settings.")
 
 
 def shared_settings(groups: Sequence[Group]) -> dict[str, str]:

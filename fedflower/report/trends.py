@@ -39,7 +39,7 @@ class _Point:
 
 def final_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
     scored = [(group, spread) for group in groups if (spread := group.accuracy())]
-    if not 2 <= len(scored) <= _MOST_ROWS:
+    if not 2 <= len(scored) <= _MOST_ROWS or all(len(group.runs) == 1 for group in groups):
         return None
     labels = [wrapped(group.label, 28) for group, _ in scored]
     row_height = 0.1 + 0.15 * max(label.count("\n") + 1 for label in labels)
@@ -85,7 +85,7 @@ def fleet_size_chart(groups: Sequence[Group]) -> Chart | None:
         as_whole_numbers(axes)
         as_percent(axes)
     caption = f"A falling line means worse in a larger fleet, whose clients may hold fewer images. {_BARS}"
-    return _chart("Accuracy against the number of clients", caption, all_axes)
+    return _chart("Accuracy against fleet size", caption, all_axes)
 
 
 def mode_gap_chart(pairs: Sequence[Pair]) -> Chart | None:

@@ -39,7 +39,7 @@ def write_report(folders: Sequence[Path], out: Path | None = None, smooth: int =
             files[f"{name}.png"] = png(chart.sheet()) if chart else None
         for name, table in section.tables.items():
             files[f"{name}.csv"] = _encoded(table.to_csv()) if table.rows else None
-            files[f"{name}.tex"] = _encoded(table.without_empty_columns().to_latex()) if table.rows else None
+            files[f"{name}.tex"] = _encoded(table.for_reading().to_latex()) if table.rows else None
     page = _encoded(render_page(contents))
     try:
         for name, content in files.items():
