@@ -11,9 +11,9 @@ if not os.path.isdir(os.path.join(__path__[0], "strategies")):
     __path__.append(os.path.dirname(__path__[0]))
 
 if TYPE_CHECKING:
-    from fedflower.api import Config, InputError, Run, load_config, load_model, load_run, run
+    from fedflower.api import Config, InputError, Run, RunError, load_config, load_model, load_run, resume, run
 
-__all__ = ["Config", "InputError", "Run", "load_config", "load_model", "load_run", "run"]
+__all__ = ["Config", "InputError", "Run", "RunError", "load_config", "load_model", "load_run", "resume", "run"]
 
 
 def __getattr__(name: str) -> Any:

@@ -33,9 +33,11 @@ def evaluate(message: Message, context: Context) -> Message:
 
 
 def _let_ray_restart_dead_workers() -> None:
-    """Flower keeps handing messages to a dead worker, and has no setting for this. It imports us before it starts any."""
-    if actors := sys.modules.get("flwr.simulation.ray_transport.ray_actor"):
-        actors.ClientAppActor._default_options.update(max_restarts=-1, max_task_retries=1)
+    """Flower keeps handing messages to a dead worker, and has no setting for this. It imports us before any starts."""
+    if "flwr.simulation.app" in sys.modules:
+        from flwr.simulation.ray_transport.ray_actor import ClientAppActor
+
+        ClientAppActor._default_options.update(max_restarts=-1, max_task_retries=1)  # type: ignore[attr-defined]
 
 
 _let_ray_restart_dead_workers()

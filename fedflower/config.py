@@ -15,8 +15,9 @@ MAX_ROUNDS = 1_000_000
 DEVICE_DATA = "devices"
 # These say how a run is carried out and watched, not what it computes.
 OPERATIONAL_KEYS = frozenset({
-    "checkpoint-every", "client-timeout", "device", "eval-every", "join-timeout", "output-dir", "queue", "quorum",
-    "report", "resume", "resume-rounds", "round-timeout", "tensorboard", "threads", "transport", "workers",
+    "checkpoint-every", "client-timeout", "device", "eval-every", "join-timeout", "keep-checkpoint", "output-dir",
+    "queue", "quorum", "report", "resume", "resume-rounds", "round-timeout", "tensorboard", "threads", "transport",
+    "workers",
 })  # fmt: skip
 
 
@@ -139,6 +140,7 @@ class Config(BaseModel):
     # Output
     output_dir: str = _key("", "The run folder; empty makes a new one under `runs/`")
     checkpoint_every: int = _key(1, "Rounds between checkpoints; the last round always has one", ge=1, le=MAX_ROUNDS)
+    keep_checkpoint: bool = _key(True, "Keep the last checkpoint of a finished run, so that it can be extended")
     report: bool = _key(True, "Write report.html when the run ends")
     tensorboard: bool = _key(False, "Also log to TensorBoard, in the run folder")
     resume: str = _key("", "A run folder to continue, with its own config")

@@ -15,6 +15,8 @@ from fedflower.config import Config
 from fedflower.data import normalization
 from fedflower.errors import InputError
 from fedflower.experiment import Experiment
+from fedflower.inputs import Inputs
+from fedflower.strategies import sample_size
 from fedflower.training.device import keep_freed_memory, training_device
 from fedflower.training.worker import Task, Worker
 
@@ -27,8 +29,6 @@ _COPY_BYTES_PER_SECOND = 5e9
 
 
 def clients_per_round(config: Config) -> int:
-    from fedflower.strategies import sample_size
-
     if config.strategy in ("gossip", "cyclic"):
         return config.num_clients
     return sample_size(config.num_clients, config.fraction_train, config.clients_per_round)
@@ -41,11 +41,17 @@ class Placement:
     workers: int
     gpus: int
     memory_bytes: float
+    most_workers: int  # that memory allows
 
     @property
     def gpu_share(self) -> float:
         """Rounded down, since Ray counts in ten-thousandths and the shares of one GPU must not exceed it."""
         return math.floor(1e4 / math.ceil(self.workers / self.gpus)) / 1e4 if self.gpus else 0.0
+
+
+def on_its_device(inputs: Inputs) -> Experiment:
+    """An experiment whose trial runs where its workers will."""
+    return Experiment.prepare(inputs, inputs.classes, training_device(inputs.config).type)
 
 
 def place(experiment: Experiment) -> Placement:
@@ -54,7 +60,7 @@ def place(experiment: Experiment) -> Placement:
     gpus = torch.cuda.device_count() if training_device(config).type == "cuda" else 0
     batch = min(config.batch_size, max(map(len, experiment.inputs.rows)))
     per_image = 1.5 * _activation_bytes(experiment)
-    models = size * 10 + 3 * experiment.state_bytes
+    models = size * 10.0 + 3 * experiment.state_bytes
     if config.transport == "arrays":  # three messages per worker, each copied by Flower and Ray
         topology = experiment.inputs.topology
         models += 6 * max(64e6, size * (2 + (topology.degree if topology else 0)) + 2 * experiment.state_bytes)
@@ -62,34 +68,37 @@ def place(experiment: Experiment) -> Placement:
     fixed, available = _FLOWER_AND_RAY_BYTES + 12 * size, machine.available_memory()
 
     fitting = int((available - fixed) // per_worker)
-    useful = 1 if config.strategy == "cyclic" else clients_per_round(config)
-    workers = config.workers or max(1, min(machine.cores() // config.threads, useful, fitting))
-    if gpus and not config.workers:
+    most = fitting
+    if gpus:
         free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus))
         per_gpu = int(0.8 * free // (_IDLE_WORKER_BYTES + models + batch * per_image))
-        workers = min(workers, gpus * max(1, min(per_gpu, _MOST_WORKERS_PER_GPU)))
+        most = min(most, gpus * max(1, min(per_gpu, _MOST_WORKERS_PER_GPU)))
+    useful = 1 if config.strategy == "cyclic" else clients_per_round(config)
+    workers = config.workers or max(1, min(machine.cores() // config.threads, useful, most))
     if workers > fitting:
         largest_batch = int((available - fixed - _IDLE_WORKER_BYTES - models) // per_image)
         remedy = f"batch-size = {largest_batch} on one worker" if largest_batch >= 2 else "Only a smaller model"
+        remedy = f"workers = {fitting}" if fitting > 0 else remedy
         raise InputError(
             f"The run needs about {machine.in_bytes(fixed + workers * per_worker)} of memory, and "
-            f"{machine.in_bytes(available)} is available. {f'workers = {fitting}' if fitting > 0 else remedy} would fit."
+            f"{machine.in_bytes(available)} is available. {remedy} would fit."
         )
-    return Placement(workers, gpus, fixed + workers * per_worker)
+    return Placement(workers, gpus, fixed + workers * per_worker, max(most, workers))
 
 
-def disk_bytes(experiment: Experiment, simulated: bool = True) -> int:
-    """The run folder at its largest: while a round is written, the one before and the checkpoint's still exist."""
+def disk_bytes(experiment: Experiment, simulated: bool = True, generations: int | None = None) -> int:
+    """By default the run folder at its largest: a round being written, the one before, and the checkpoint's."""
     config, clients = experiment.config, experiment.config.num_clients
     stock = sum(value.nbytes for value in experiment.initial_state.values())
     stored = experiment.model_bytes * (clients if config.strategy in ("gossip", "pfedla") else 1)
     if config.strategy == "pfedla":
         stored += clients * 8 * 101 * (300 + len(experiment.network.layers()) * clients)
-    generations = 2 if config.checkpoint_every == 1 else 3
+    if generations is None:
+        generations = 2 if config.checkpoint_every == 1 else 3
     active = clients_per_round(config)
     with_state = min(clients, active * config.num_server_rounds)
     rewritten = min(with_state, active * config.checkpoint_every) * (generations - 1) * (config.num_server_rounds > 1)
-    states = experiment.state_bytes * (with_state + rewritten) if simulated else 0
+    states = experiment.state_bytes * (with_state + rewritten) if simulated and generations else 0
     kept = len(config.kept_rounds) * (1 + min(active, len(config.kept_clients))) * stock
     return generations * stored + states + kept + 3 * stock
 
@@ -141,6 +150,7 @@ class Speed:
         keep_freed_memory()
         worker = Worker(config, network, inputs.dataset, *normalization(config, inputs.dataset))
         state = worker.train(Task(0, 1, rows, experiment.first_model, {})).state
+        worker.score_test()
         task = Task(0, 2, rows, experiment.first_model, state)
         began = time.perf_counter()
         worker.train(task)

@@ -1,6 +1,8 @@
 """The ServerApp: one run, or a queue of runs that share one Flower start."""
 
 import json
+import logging
+import threading
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +26,14 @@ def main(grid: Grid, context: Context) -> None:
         queue = [grid.run.override_config]  # the app's defaults must not count as changes to the stored config
     errors = [error for settings in queue if (error := _attempt(grid, settings))]
     if errors:
-        raise RunError(errors[0])
+        _silence_flowers_tracebacks()
+        raise RunError(errors[0])  # only an exception makes Flower mark the run as failed
+
+
+def _silence_flowers_tracebacks() -> None:
+    """Flower prints three on its way out, which would bury the message that says it all."""
+    threading.excepthook = lambda _: None
+    logging.getLogger("flwr").addFilter(lambda record: not record.exc_info and "Traceback" not in record.getMessage())
 
 
 def _attempt(grid: Grid, settings: Mapping[str, Any]) -> str:

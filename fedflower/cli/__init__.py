@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from fedflower.cli import advise, fleet, keys, partition, plan, run, topology
+from fedflower.cli import advise, cka, evaluate, fleet, keys, partition, plan, report, run, studies, topology
 from fedflower.errors import InputError, RunError
 
 app = typer.Typer(
@@ -19,6 +19,13 @@ for command in (
     run.run,
     plan.plan,
     run.resume,
+    studies.compare,
+    studies.sweep,
+    studies.stability,
+    cka.cka,
+    report.report,
+    evaluate.evaluate,
+    evaluate.predict,
     advise.advise,
     topology.topology,
     partition.partition,

@@ -18,12 +18,10 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
     inputs = local_inputs(load_config(config, settings))
 
     from fedflower import planning
-    from fedflower.experiment import Experiment
     from fedflower.machine import available_memory, in_bytes, in_time
-    from fedflower.training.device import training_device
 
     loaded = inputs.config
-    experiment = Experiment.prepare(inputs, inputs.classes, training_device(loaded).type)
+    experiment = planning.on_its_device(inputs)
     folder, rounds = Path(loaded.output_dir or "runs").expanduser().resolve(), loaded.num_server_rounds
     placement, traffic = planning.place(experiment), planning.traffic_bytes(experiment)
     seconds = planning.Speed.trial(experiment).run_seconds(experiment, placement.workers)
@@ -33,7 +31,8 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
         "Workers": f"{placement.workers}" + (f", on {placement.gpus} GPUs" if placement.gpus else ", on the CPU"),
         "Memory": f"about {in_bytes(placement.memory_bytes)}, of {in_bytes(available_memory())} available",
         "Disk": f"up to {in_bytes(planning.disk_bytes(experiment))}, of {in_bytes(planning.free_disk(folder))} free",
-        "Traffic": f"{in_bytes(traffic)} a round ({in_bytes(per_client)} per client), {in_bytes(traffic * rounds)} in all",
+        "Traffic": f"{in_bytes(traffic)} a round ({in_bytes(per_client)} per client), "
+        f"{in_bytes(traffic * rounds)} in all",
         "Time": f"about {in_time(seconds / rounds)} a round, {in_time(seconds)} for {rounds} rounds",
     }
     print("\n".join(f"{name:<9}{text}" for name, text in rows.items()))

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 from fedflower.announcements import Topic
 
-_LINE_SECONDS = 10
+_LINE_SECONDS = 30
 
 
 @dataclass
@@ -26,10 +26,10 @@ class Outcome:
 
 
 class Display(AbstractContextManager["Display"]):
-    """Follows runs one after another. With several, each gets one line and their notes go unsaid."""
+    """Follows runs one after another. When `terse`, each gets one line and their notes go unsaid."""
 
-    def __init__(self, names: list[str], quiet: bool = False) -> None:
-        self.names = names
+    def __init__(self, names: list[str], quiet: bool = False, terse: bool = False) -> None:
+        self.names, self.terse = names, terse
         self.outcomes = [Outcome() for _ in names]
         self._index = 0
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -62,7 +62,7 @@ class Display(AbstractContextManager["Display"]):
             self._progress.stop()
 
     def show(self, topic: Topic, text: str) -> None:
-        outcome, is_alone = self.outcomes[self._index], len(self.names) == 1
+        outcome = self.outcomes[self._index]
         if topic is Topic.FOLDER:
             outcome.folder = Path(text)
         elif topic is Topic.RESULT:
@@ -71,17 +71,17 @@ class Display(AbstractContextManager["Display"]):
             outcome.errors.append(text)
         elif topic is Topic.ROUND:
             self._show_round(text)
-        elif topic is Topic.NOTE and is_alone:
+        elif topic is Topic.NOTE and not self.terse:
             self._console.print(text, style="dim")
         elif topic is Topic.END:
-            if not is_alone:
+            if self.terse:
                 result = f"FAILED. {outcome.error}" if outcome.errors else " ".join(outcome.summary[:2])
                 self._console.print(f"{self._label()}: {result}")
-            outcome.ended = True
+            outcome.ended, self._printed_at = True, time.monotonic()
             self._index += 1
 
     def _label(self) -> str:
-        return "Round" if len(self.names) == 1 else f"[{self._index + 1}/{len(self.names)}] {self.names[self._index]}"
+        return f"[{self._index + 1}/{len(self.names)}] {self.names[self._index]}" if self.terse else "Round"
 
     def _show_round(self, text: str) -> None:
         count, _, scores = text.partition(" ")

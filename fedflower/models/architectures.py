@@ -104,9 +104,10 @@ def timm_weights(name: str) -> Any:
     from timm.models import PretrainedCfg
 
     if not timm.is_model(name):
-        hint = did_you_mean(name, [*BUILT_IN, *TIMM_ALIASES, *timm.list_models()], count=3)
+        own = [*BUILT_IN, *TIMM_ALIASES]
+        hint = did_you_mean(name, [*own, *timm.list_models()], count=3)
         raise InputError(
-            f"Unknown model {name!r}.{hint} Use {', '.join([*BUILT_IN, *TIMM_ALIASES])}, a timm name or module:function."
+            f"Unknown model {name!r}.{hint} Use {', '.join(own)}, a timm name or module:function."
         )
     try:
         return timm.get_pretrained_cfg(name) or PretrainedCfg()

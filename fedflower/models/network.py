@@ -150,6 +150,7 @@ def as_tensor(array: np.ndarray) -> Tensor:
 
 def fast_path_agrees(module: nn.Module, architecture: Architecture) -> bool:
     """False for a model that the fast path would change or break, say by calling `view` on its maps."""
+    architecture.trace(module)  # a model that fails as it is gets its own message
     size = architecture.input_size
     images = torch.randn(2, size, size, 3, generator=torch.Generator().manual_seed(0)).permute(0, 3, 1, 2)
     with torch.no_grad():

@@ -80,7 +80,7 @@ class TapConv(nn.Module):
 
     def _dormant_norm(self, kernel: Tensor) -> Tensor:
         # numpy's sum does not depend on the number of threads.
-        squares = kernel.double().square_().flatten(0, 1).numpy().sum(axis=0)
+        squares = kernel.double().square().flatten(0, 1).numpy().sum(axis=0)
         return torch.tensor(squares[self._dormant_taps].sum()).sqrt()
 
 

@@ -28,6 +28,8 @@ def plan_resumption(settings: Mapping[str, Any]) -> Resumption:
     """`settings` holds `resume`, and only such other keys as the user gave."""
     given = {canonical_key(key): value for key, value in settings.items()}
     run = load_run(str(given["resume"]))
+    if run.status == "finished" and not run.config.keep_checkpoint:
+        raise InputError(f"{run.path} is finished, and cannot be extended: it ran with keep-checkpoint = false.")
     checkpoint = Checkpoint.read(run.path)
     if given.get("resume-rounds"):
         given["num-server-rounds"] = given["resume-rounds"]

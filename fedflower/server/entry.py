@@ -1,6 +1,7 @@
 """Carry out one run, new or resumed, from its settings to its report."""
 
 import errno
+import shutil
 import time
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -20,7 +21,7 @@ from fedflower.experiment import Experiment
 from fedflower.inputs import Inputs
 from fedflower.job import Job, settings_for_nodes
 from fedflower.planning import check_disk
-from fedflower.runs.checkpoint import Checkpoint, damaged
+from fedflower.runs.checkpoint import Checkpoint, checkpoint_folder, damaged
 from fedflower.runs.folder import LOCK_FILE, check_unused, cut_metrics, locked, new_folder, set_status, write_config
 from fedflower.runs.reader import Run, load_run
 from fedflower.runs.resuming import plan_resumption
@@ -116,6 +117,8 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
         if isinstance(error, QuorumError | OSError):
             raise RunError(message) from None
         raise
+    if not config.keep_checkpoint:
+        shutil.rmtree(checkpoint_folder(folder))
     _conclude(load_run(folder), time.perf_counter() - began)
 
 
@@ -147,7 +150,7 @@ def _introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -
     if config.fast_path and not experiment.network.fast:
         notes.append("The fast path is off, since it would not be exact for this model or rule.")
     if simulation and simulation.gpu_ids:
-        notes.append(f"The workers share {simulation.cluster_gpus:g} GPUs.")
+        notes.append(f"The workers share {simulation.cluster_gpus:g} GPU{'s' * (simulation.cluster_gpus != 1)}.")
     elif simulation and simulation.cluster_gpus and config.device != "cpu":
         notes.append(
             "There is a GPU, but Flower gave the clients none. Add: "

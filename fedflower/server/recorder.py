@@ -90,7 +90,7 @@ class Recorder:
             self.fleet.seconds_per_client = (total["seconds_training"] + total["seconds_mixing"]) / len(
                 training.answered
             )
-        line = {
+        line: dict[str, Any] = {
             "train_loss": result.train_metrics_clientapp[training.server_round].get("train_loss"),
             "clients": training.answered,
             "failed_clients": list(training.failures),

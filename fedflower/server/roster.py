@@ -1,5 +1,6 @@
 """Which node hosts which client. The server knows a node's config only by asking it."""
 
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,6 +37,7 @@ class Roster:
         self._asked_at: dict[int, float] = {}
         self._questions: dict[str, int] = {}
         self._refused: set[int] = set()
+        self._erred: set[int] = set()
 
     @property
     def simulation(self) -> NodeReport | None:
@@ -102,7 +104,13 @@ class Roster:
         for reply in grid.pull_messages(list(self._questions)) if self._questions else ():
             node = self._questions.pop(reply.metadata.reply_to_message_id)
             if reply.has_error():
-                announce(Topic.NOTE, f"Node {node} could not answer: {reply.error.reason.strip()[-300:]!r}")
+                cause = f"Node {node} could not answer: {str(reply.error.reason).strip()[-300:]!r}"
+                if node in self._erred and "ray" in sys.modules:
+                    raise RunError(cause)  # a device may be mended while we wait, but a simulated node will not
+                announce(Topic.NOTE, cause)
+                if node not in self._erred:
+                    del self._asked_at[node]  # one more try at once
+                self._erred.add(node)
             elif node not in self.reports:
                 self.reports[node] = NodeReport.model_validate_json(str(reply.content["config"]["report"]))
                 answered.append(node)

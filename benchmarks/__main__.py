@@ -1,0 +1,124 @@
+"""python -m benchmarks [CASE...] [--dataset PATH] [--turns N]"""
+
+import argparse
+from collections.abc import Callable
+from statistics import median
+
+from benchmarks import contenders, flop_limit
+from benchmarks.contenders import Measurement
+from fedflower import machine
+from fedflower.config import Config
+from fedflower.data import load_dataset
+
+
+def describe(name: str, found: Measurement) -> None:
+    each = " ".join(f"{seconds:.2f}" for seconds in found.seconds)
+    print(
+        f"  {name:<26}{median(found.seconds):8.2f} s a round ({each}), peak {found.peak_bytes / 1e9:.2f} GB", flush=True
+    )
+
+
+def split_round(config: Config, found: Measurement) -> None:
+    cores, whole = machine.cores(), sum(line["seconds"] for line in found.rounds)
+    parts = {name: sum(line["timing"][name] for line in found.rounds) / cores for name in ("training", "mixing")}
+    parts["evaluation"] = sum(line["timing"]["evaluation"] for line in found.rounds)
+    parts["transport, storage and idling"] = whole - sum(parts.values())
+    work = flop_limit.useful_flops(config.model) * sum(line["images_trained"] for line in found.rounds)
+    peak = flop_limit.peak_flops()
+    print("    " + ", ".join(f"{name} {seconds / whole:.1%}" for name, seconds in parts.items()))
+    print(f"    {work / sum(found.seconds) / cores / peak:.0%} of the FLOP limit ({peak / 1e9:.0f} GFLOP/s per core)")
+
+
+def race(config: Config, turns: int, with_stock: bool = True) -> None:
+    entrants: dict[str, Callable[[], Measurement]] = {
+        "fedflower": lambda: contenders.fedflower(config),
+        "plain loop": lambda: contenders.plain_loop(config),
+    }
+    for threads in sorted({1, min(2, machine.cores())}) if with_stock else ():
+        entrants[f"stock Flower, {threads} per worker"] = lambda threads=threads: contenders.stock_flower(
+            config, threads
+        )
+    seconds: dict[str, list[float]] = {name: [] for name in entrants}
+    for _ in range(turns):
+        for name, measure in list(entrants.items()):
+            describe(name, found := measure())
+            seconds[name] += found.seconds
+            if name == "fedflower":
+                split_round(config, found)
+        # Only stock Flower's best worker setting goes on.
+        for slower in sorted((name for name in entrants if "stock" in name), key=lambda name: median(seconds[name]))[
+            1:
+        ]:
+            del entrants[slower]
+    for name in list(entrants)[1:]:
+        print(f"  fedflower is {median(seconds[name]) / median(seconds['fedflower']):.2f}x as fast as {name}")
+
+
+def fedavg(base: Config, turns: int) -> None:
+    race(base.replace(num_clients=500, clients_per_round=10, batch_size=10, num_server_rounds=3), turns)
+
+
+def gossip(base: Config, turns: int) -> None:
+    race(base.replace(strategy="gossip", num_clients=50, num_server_rounds=3), turns)
+
+
+def cnn(base: Config, turns: int) -> None:
+    race(base.replace(strategy="gossip", model="cnn", num_server_rounds=6), turns, with_stock=False)
+
+
+def large(base: Config, turns: int) -> None:
+    """500 gossiping ResNets, evaluated on all test images in each timed round."""
+    for topology in ("ring", "exp", "star", "full"):
+        config = base.replace(
+            strategy="gossip", topology=topology, num_clients=500, num_server_rounds=2, eval_samples=0
+        )
+        describe(topology, found := contenders.fedflower(config))
+        split_round(config, found)
+
+
+def memory(base: Config, turns: int) -> None:
+    """Memory over more rounds, each kept short."""
+    config = base.replace(
+        strategy="gossip", num_clients=500, samples_per_client=40, local_epochs=1, num_server_rounds=5
+    )
+    print("  peak by round:", *(f"{size / 1e9:.2f}" for size in contenders.fedflower(config).peak_by_round), "GB")
+
+
+def scale(base: Config, turns: int) -> None:
+    config, seconds = (
+        base.replace(strategy="gossip", topology="ring", model="cnn", local_epochs=1, num_server_rounds=3),
+        [],
+    )
+    for clients in (500, 5000):
+        describe(f"{clients} clients", found := contenders.fedflower(config.replace(num_clients=clients)))
+        seconds.append(median(found.seconds))
+    print(f"  ten times the clients take {seconds[1] / seconds[0]:.1f}x the time")
+
+
+def start(base: Config, turns: int) -> None:
+    """From the command to the end of a first round that has next to no work."""
+    config = base.replace(
+        num_clients=500, clients_per_round=2, samples_per_client=10, local_epochs=1, num_server_rounds=2
+    )
+    for model in ("resnet18-gn", "cnn"):
+        times = [contenders.fedflower(config.replace(model=model)).first_round_at for _ in range(turns)]
+        print(f"  {model:<26}{median(times):8.1f} s")
+
+
+CASES = {case.__name__: case for case in (fedavg, gossip, cnn, large, memory, scale, start)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time fedflower against two baselines.")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all by default")
+    parser.add_argument("--dataset", default="cifar10", help="CIFAR-10, by Hub name or path")
+    parser.add_argument("--turns", type=int, default=2, help="how often the contenders take turns")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"unknown case {unknown.pop()!r}; choose from {', '.join(CASES)}")
+    recipe = {"model": "resnet18-gn", "samples-per-client": 100, "batch-size": 40, "eval-every": 0, "eval-samples": 100}
+    shared = Config.parse({**recipe, "dataset": arguments.dataset, "device": "cpu"})
+    load_dataset(shared)
+    print(f"{machine.processor_name()}, {machine.cores()} cores")
+    for case in arguments.cases or CASES:
+        print(case, flush=True)
+        CASES[case](shared, arguments.turns)

@@ -1,0 +1,135 @@
+"""`fedflower compare`, `sweep` and `stability`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedflower.cli.options import ConfigArgument, NodesOption, SetOption, StudyOption
+from fedflower.errors import InputError
+
+if TYPE_CHECKING:
+    from fedflower.runs.reader import Run
+    from fedflower.studies.grid import Study
+
+TopologiesOption = Annotated[str, typer.Option(metavar="A,B", help="Kinds or files, separated by commas.")]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Check the runs and show their cost, but start none.")]
+
+
+def compare(
+    out: StudyOption,
+    config: ConfigArgument = None,
+    settings: SetOption = None,
+    topologies: TopologiesOption = "ring,exp",
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="Runs of each mode.")] = 3,
+    nodes: NodesOption = None,
+    dry_run: DryRunOption = False,
+) -> None:
+    """Gossip against FedAvg at the same and at twice the bandwidth, with a verdict.
+
+    \b
+    Example:
+      fedflower compare --topologies ring,grid,exp --out studies/modes
+    """
+    from fedflower.config_files import load_config
+    from fedflower.studies.modes import comparison_study
+
+    if not (graphs := _graphs(topologies)):
+        raise InputError("--topologies needs at least one graph, such as ring,exp.")
+    _run_and_report(comparison_study(load_config(config, settings), graphs, seeds), out, nodes, dry_run)
+
+
+def sweep(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A sweep's TOML file, or a built-in sweep's name.")],
+    out: StudyOption,
+    settings: SetOption = None,
+    nodes: NodesOption = None,
+    dry_run: DryRunOption = False,
+) -> None:
+    """Run a grid of configs. Run it again to go on: finished runs are skipped, and broken ones resume.
+
+    \b
+    Example:
+      fedflower sweep cpu-participation --out studies/participation
+    """
+    from fedflower.config_files import parse_settings, resolve_paths
+    from fedflower.studies.grid import read_sweep
+
+    _run_and_report(read_sweep(file, resolve_paths(parse_settings(settings), Path.cwd())), out, nodes, dry_run)
+
+
+def stability(
+    out: StudyOption,
+    config: ConfigArgument = None,
+    settings: SetOption = None,
+    participation: Annotated[str, typer.Option(metavar="A,B", help="FedAvg's shares of clients.")] = "0.1,0.3,1",
+    topologies: TopologiesOption = "ring,exp",
+    repeats: Annotated[int, typer.Option(min=1, max=100, help="Twins per setting, each with another image.")] = 5,
+    points: Annotated[int, typer.Option(min=1, max=10_000, help="Evenly spaced rounds to measure.")] = 10,
+    nodes: NodesOption = None,
+    dry_run: DryRunOption = False,
+) -> None:
+    """Train twins that differ in one training image, and plot how far they drift apart.
+
+    \b
+    Example:
+      fedflower stability --set num-clients=20 --out studies/stability
+    """
+    from fedflower.config_files import load_config
+
+    loaded, graphs = load_config(config, settings), _graphs(topologies)
+    try:
+        shares = [float(share) for share in _items(participation)]
+    except ValueError:
+        raise InputError(f"--participation {participation!r} must list shares, such as 0.1,0.5,1.") from None
+    if not shares and not graphs:
+        raise InputError("--participation and --topologies are both empty, so there is nothing to run.")
+
+    from fedflower.report import write_report
+    from fedflower.studies.runner import raise_failures, run_study
+    from fedflower.studies.twins import twin_study
+
+    study, folder = twin_study(loaded, shares, graphs, repeats, points), out.expanduser().resolve()
+    raise_failures(run_study(study, folder, nodes, dry_run))
+    if not dry_run:
+        rows = [
+            [found.label, f"{found.client_distance[-1]:.3g}", f"{found.largest_loss_change[-1]:.3g}"]
+            for found in study.write_results(folder)
+        ]
+        _print_table(["After the last round", "Distance", "Largest loss change"], rows)
+        print(f"Report: {write_report([folder])}")
+
+
+def _run_and_report(study: "Study", out: Path, nodes: int | None, dry_run: bool) -> None:
+    from fedflower.report import write_report
+    from fedflower.report.comparison import compare_runs
+    from fedflower.runs.reader import load_run
+    from fedflower.studies.runner import raise_failures, run_folder, run_study
+
+    folder = out.expanduser().resolve()
+    failures = run_study(study, folder, nodes, dry_run)
+    finished: list[Run] = [
+        load_run(run_folder(folder, name)) for name in study.runs if name not in failures and not dry_run
+    ]
+    if finished:
+        comparison = compare_runs(finished)
+        _print_table(*comparison.table())
+        print(*comparison.verdicts, *comparison.notes, f"Report: {write_report([folder])}", sep="\n")
+    raise_failures(failures)
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _graphs(text: str) -> list[str]:
+    from fedflower.config_files import resolve_paths
+
+    return [resolve_paths({"topology": item}, Path.cwd())["topology"] for item in _items(text)]
+
+
+def _print_table(header: list[str], rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for first, *others in (header, *rows):
+        print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
+    print()

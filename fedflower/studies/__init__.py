@@ -1,0 +1,1 @@
+"""Many runs as one: sweeps, the comparison of modes, and twin runs."""

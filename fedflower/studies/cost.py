@@ -1,0 +1,76 @@
+"""Check every run of a study before any starts, and add up what they will need."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedflower import planning
+from fedflower.config import Config
+from fedflower.errors import InputError
+from fedflower.experiment import Experiment
+from fedflower.launch.preflight import local_inputs
+from fedflower.machine import in_bytes, in_time
+
+# Runs that differ only in these share one model, and one trial of its speed.
+_SAME_MODEL = {
+    "clients-per-round", "dirichlet-alpha", "fraction-train", "keep-clients", "keep-rounds", "local-epochs",
+    "num-clients", "num-server-rounds", "samples-per-client", "seed", "substitution", "topology", "topology-data",
+}  # fmt: skip
+_SECONDS_BETWEEN_RUNS = 3
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    disk_bytes: float
+    placement: planning.Placement
+    refusals: dict[str, str]
+
+    def describe(self) -> str:
+        return (
+            f"about {in_time(self.seconds)} on {self.placement.workers} workers, "
+            f"{in_bytes(self.placement.memory_bytes)} of memory and up to {in_bytes(self.disk_bytes)} of disk"
+        )
+
+    def check_disk(self, folder: Path) -> None:
+        if self.disk_bytes > (free := planning.free_disk(folder)):
+            raise InputError(
+                f"The runs need about {in_bytes(self.disk_bytes)} of disk, and {folder} has {in_bytes(free)} free. "
+                "Use a larger disk, or set keep-checkpoint = false."
+            )
+
+
+def estimate(runs: Mapping[str, Config], rounds_done: Mapping[str, int]) -> Cost:
+    """A run that is refused is listed, and the others go ahead. If all are, the first refusal is raised."""
+    alike: dict[str, list[str]] = {}
+    for name, config in runs.items():
+        alike.setdefault(repr([v for key, v in config.to_dict().items() if key not in _SAME_MODEL]), []).append(name)
+    seconds, lasting, passing, placements, refusals = 0.0, 0.0, 0.0, [], {}
+    for names in alike.values():
+        experiment, speed = None, None
+        for name in names:
+            try:
+                inputs = local_inputs(runs[name])
+                experiment = replace(experiment, inputs=inputs) if experiment else planning.on_its_device(inputs)
+                placements.append(placement := planning.place(experiment))
+            except InputError as error:
+                refusals[name] = str(error)
+                continue
+            speed = speed or planning.Speed.trial(experiment)
+            share_left = 1 - rounds_done.get(name, 0) / inputs.config.num_server_rounds
+            seconds += _SECONDS_BETWEEN_RUNS + share_left * speed.run_seconds(experiment, placement.workers)
+            lasting += (left := _left_on_disk(experiment))
+            passing = max(passing, planning.disk_bytes(experiment) - left)
+    if not placements:
+        raise InputError(next(iter(refusals.values())))
+    return Cost(seconds, lasting + passing, _common(placements), refusals)
+
+
+def _left_on_disk(experiment: Experiment) -> int:
+    return planning.disk_bytes(experiment, generations=int(experiment.config.keep_checkpoint))
+
+
+def _common(placements: list[planning.Placement]) -> planning.Placement:
+    """One set of workers serves all runs: as many as any can use, and no more than each can bear."""
+    widest = max(placements, key=lambda placement: (placement.workers, placement.memory_bytes))
+    return replace(widest, workers=min(widest.workers, *(placement.most_workers for placement in placements)))

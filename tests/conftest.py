@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """No telemetry, none of the user's caches, and this checkout's plugins for every process that a test starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            "FEDFLOWER_CACHE": tmp_path_factory.mktemp("cache"),
+            "XDG_STATE_HOME": tmp_path_factory.mktemp("state"),
+            "FLWR_TELEMETRY_ENABLED": 0,
+            "FLWR_DISABLE_UPDATE_CHECK": 1,
+            "RAY_USAGE_STATS_ENABLED": 0,
+            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
+        }.items():
+            patch.setenv(name, str(value))
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.syspath_prepend(ROOT / "examples")
+        yield
+
+
+@pytest.fixture
+def message_identity(monkeypatch):
+    """A Message needs this outside a real run. It is internal to Flower, so only this fixture touches it."""
+    from flwr.supercore.task_identity import TaskIdentity
+
+    for name in ("task_id", "run_id", "node_id"):
+        monkeypatch.setattr(TaskIdentity, f"_{name}", 1)
