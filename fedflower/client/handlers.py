@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import cast
@@ -42,7 +43,8 @@ def _worker(job: str, own_data: str) -> Worker:
     torch.set_num_threads(config.threads)
     keep_freed_memory()
     if own_data:
-        dataset = relabel(own_dataset(own_data, config, parsed.image_size, parsed.server_has_test), parsed.classes)
+        own = own_dataset(own_data, config, parsed.image_size, parsed.server_has_test)
+        dataset = replace(relabel(own, parsed.classes), fingerprint=own.fingerprint)  # as it told the server
     else:
         dataset = load_dataset(config)
     architecture = Architecture.of(config, len(parsed.classes), parsed.image_size)

@@ -14,6 +14,7 @@ from safetensors.torch import load, save
 
 import fedflower
 from fedflower import machine
+from fedflower.config import OPERATIONAL_KEYS
 from fedflower.data import label_counts, normalization
 from fedflower.errors import InputError
 from fedflower.experiment import Experiment
@@ -35,7 +36,7 @@ def write_new_run(folder: Path, experiment: Experiment, roster: Roster) -> Check
     write_bytes(checkpoint_folder(folder) / _INITIAL, initial)
     checkpoint = Checkpoint(
         round=0,
-        settings=experiment.config.to_dict(),
+        settings={key: value for key, value in experiment.config.to_dict().items() if key not in OPERATIONAL_KEYS},
         initial_checksum=checksum(initial),
         segments_checksum=_segments_checksum(experiment),
         partition_checksum=checksum(partition),

@@ -40,6 +40,10 @@ class Trainer:
         # BatchNorm has no statistics for a single image.
         self._smallest_batch = 2 if network.batchnorm_modules() else 1
         self.images_seen = 0
+        # For dropout, and whatever else a model or a rule draws from torch.
+        torch.default_generator.manual_seed(seed := int(self.generator("torch").integers(2**63)))
+        if network.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def generator(self, purpose: str) -> np.random.Generator:
         return generator(self.config.seed, purpose, self.server_round, self.client)
@@ -73,9 +77,6 @@ class Trainer:
         config, network = self.config, self.network
         optimizer = Optimizer(config, network.flat, segments, moments or fresh_moments(config, network.flat))
         rng = self.generator(purpose)
-        torch.default_generator.manual_seed(model_seed := int(rng.integers(2**63)))  # for dropout
-        if network.device.type == "cuda":
-            torch.cuda.manual_seed(model_seed)
         whole, rest = divmod(len(self.data), config.batch_size)
         steps = epochs * (whole + (rest >= self._smallest_batch))
         # Under cyclic transfer one schedule runs through all clients.
