@@ -37,6 +37,8 @@ class Experiment:
         """`stored` is a resumed run's first state dict, and whether it uses the fast path."""
         config = inputs.config
         rule = rule_class(config.local_rule)
+        if len(classes) < 2:
+            raise InputError(f"dataset = {config.dataset!r} has only the class {classes[0]!r}. Give it at least two.")
         if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
             raise InputError("tensorboard = true needs the package: pip install tensorboard")
         architecture = Architecture.of(config, len(classes), inputs.image_size)

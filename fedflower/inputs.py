@@ -29,8 +29,11 @@ class Inputs:
         if config.dataset == DEVICE_DATA:
             return cls(config, None, [], topology)
         dataset = load_dataset(config)
-        if dataset.test is None:
-            raise InputError(f"{config.dataset} has no test split, and test-share = 0 holds nothing out. Raise it.")
+        if not dataset.test:
+            raise InputError(
+                f"{config.dataset} has no test images, and test-share = {config.test_share:g} holds none out. "
+                "Raise it, or add images."
+            )
         if rows is None:
             rows = split_clients(config, dataset)
             if config.substitution:

@@ -149,11 +149,15 @@ class Speed:
         torch.set_num_threads(config.threads)
         keep_freed_memory()
         worker = Worker(config, network, inputs.dataset, *normalization(config, inputs.dataset))
-        state = worker.train(Task(0, 1, rows, experiment.first_model, {})).state
-        worker.score_test()
-        task = Task(0, 2, rows, experiment.first_model, state)
-        began = time.perf_counter()
-        worker.train(task)
+        try:
+            state = worker.train(Task(0, 1, rows, experiment.first_model, {})).state
+            worker.score_test()
+            began = time.perf_counter()
+            worker.train(Task(0, 2, rows, experiment.first_model, state))
+        except Exception as error:
+            raise InputError(
+                f"A trial of {config.model} with local-rule = {config.local_rule} raised {error!r}"
+            ) from None
         trained = time.perf_counter()
         worker.score_test()
         images = config.local_epochs * len(rows)

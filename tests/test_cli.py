@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -53,11 +54,14 @@ def test_gossip_on_exp_learns_through_the_python_api(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def flwr_run():
+def flwr_run(tmp_path_factory):
+    # A copy, since Flower is particular about the name of an app's folder.
+    checkout = tmp_path_factory.mktemp("clone") / "fedflower"
+    shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__"))
     with private_superlink() as connection:
         connection.wait_until_ready()
 
-        def run(*arguments, app=ROOT):
+        def run(*arguments, app=checkout):
             command = ["flwr", "run", app, "--stream", *arguments]
             done = subprocess.run(command, env=connection.environment, capture_output=True, text=True, timeout=600)
             return done.stdout + done.stderr
@@ -79,7 +83,7 @@ def test_plain_flwr_run_logs_the_same_refusal(flwr_run):
 
 
 def test_our_gossip_runs_in_another_app(flwr_run):
-    log = flwr_run("--federation-config", "num-supernodes=8", app=ROOT / "examples" / "own_app")
+    log = flwr_run("--federation-config", "num-supernodes=8", app=ROOT / "examples" / "own-app")
     assert "mean 3.500, spread 0.000" in log
 
 
@@ -137,4 +141,4 @@ def test_help_imports_nothing_heavy():
 def test_every_command_has_an_example():
     commands = typer.main.get_command(app).commands
     for name, command in (commands | commands["fleet"].commands).items():
-        assert re.search(rf"Examples?:\s+fedflower (fleet )?{name}", command.help), name
+        assert re.search(rf"Examples?:.*fedflower (fleet )?{name}", command.help, re.DOTALL), name

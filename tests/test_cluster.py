@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack
 
@@ -11,12 +12,20 @@ from fedflower.launch.progress import Display
 from fedflower.launch.submission import submit
 from fedflower.launch.superlink import private_superlink
 from fedflower.runs.reader import load_run
-from tests.live_fleet import BIN_DIR, free_ports, kill_tree
-from tests.real_flower import SMALL, as_options, bits, environment, fedflower, finished, simulate_all, wait_for
+from tests.live_fleet import kill_tree
+from tests.real_flower import SMALL, as_options, bits, environment, fedflower, finished, simulate_all
 
 pytestmark = pytest.mark.slow
 
 SETTINGS = SMALL | {"strategy": "gossip", "topology": "ring", "local-rule": "moon"}
+HEAD_AND_WORKER = """
+from ray.cluster_utils import Cluster
+
+cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+cluster.add_node(num_cpus=2)
+print(cluster.address, flush=True)
+input()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -44,21 +53,14 @@ def without_access_to(folder):
 
 def test_workers_need_not_share_a_disk(one_machine, tmp_path):
     (private := tmp_path / "private").mkdir()
-    (port,) = free_ports(1)
-    address = f"127.0.0.1:{port}"
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
-        cluster = environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, RAY_TMPDIR=scratch, PYTHONUNBUFFERED=1)
-        start = [BIN_DIR / "ray", "start", "--block", "--node-ip-address=127.0.0.1", "--object-store-memory=200000000"]
-        commands = {
-            "head": [*start, "--head", f"--port={port}", "--num-cpus=0", "--include-dashboard=false"],
-            "worker": [*without_access_to(private), *start, f"--address={address}", "--num-cpus=2"],
-        }
-        for name, command in commands.items():
-            log = tmp_path / f"{name}.log"
-            with open(log, "w") as stream:
-                stack.callback(kill_tree, subprocess.Popen(command, env=cluster, stdout=stream, stderr=stream))
-            wait_for(lambda log=log: "Ray runtime started" in log.read_text(), 120)
+        cluster = environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, RAY_TMPDIR=scratch)
+        command = [*without_access_to(private), sys.executable, "-c", HEAD_AND_WORKER]
+        nodes = subprocess.Popen(command, env=cluster, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        stack.callback(kill_tree, nodes)
+        address = nodes.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
         options = as_options(SETTINGS | {"num-server-rounds": 2})
         done = fedflower("run", "--out", private / "run", *options, env=cluster | {"RAY_ADDRESS": address})
     assert done.returncode == 0, done.stderr

@@ -56,7 +56,7 @@ def test_bad_sweeps_are_refused(tmp_path, text, message):
 
 
 def test_a_sweep_goes_on_after_failures_then_skips_and_resumes(tmp_path):
-    broken = faulty(faults={"2/0": "raise"}) | {"quorum": 1.0, "fraction-train": 1.0}
+    broken = faulty(faults={"3/0": "raise"}) | {"quorum": 1.0, "fraction-train": 1.0}
     cases = ", ".join(f"{key} = {json.dumps(value)}" for key, value in broken.items())
     text = f'[axes]\ncase = [{{ {cases} }}, {{ local-rule = "fedbn" }}, {{ seed = 1 }}, {{ seed = 2 }}]\n'
     names, study = list(sweep_of(tmp_path, text).runs), tmp_path / "study"

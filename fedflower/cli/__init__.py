@@ -8,12 +8,16 @@ import typer
 from fedflower.cli import advise, cka, evaluate, fleet, keys, partition, plan, report, run, studies, topology
 from fedflower.errors import InputError, RunError
 
+# Otherwise typer escapes brackets for rich even in plain help, and prints the backslashes.
+typer.core.HAS_RICH = False
+
 app = typer.Typer(
     help="Train one image model across many data owners, centralized or by gossip.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"max_content_width": 120},
 )
 for command in (
     run.run,

@@ -106,9 +106,7 @@ def timm_weights(name: str) -> Any:
     if not timm.is_model(name):
         own = [*BUILT_IN, *TIMM_ALIASES]
         hint = did_you_mean(name, [*own, *timm.list_models()], count=3)
-        raise InputError(
-            f"Unknown model {name!r}.{hint} Use {', '.join(own)}, a timm name or module:function."
-        )
+        raise InputError(f"Unknown model {name!r}.{hint} Use {', '.join(own)}, a timm name or module:function.")
     try:
         return timm.get_pretrained_cfg(name) or PretrainedCfg()
     except RuntimeError:

@@ -1,6 +1,5 @@
 """Carry out one run, new or resumed, from its settings to its report."""
 
-import errno
 import shutil
 import time
 from collections.abc import Mapping
@@ -12,10 +11,8 @@ import torch
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from fedflower import machine
 from fedflower.announcements import Topic, announce
 from fedflower.config import Config
-from fedflower.data import describe_split
 from fedflower.errors import InputError, RunError
 from fedflower.experiment import Experiment
 from fedflower.inputs import Inputs
@@ -27,6 +24,7 @@ from fedflower.runs.reader import Run, load_run
 from fedflower.runs.resuming import plan_resumption
 from fedflower.server.beginning import reopen, write_new_run
 from fedflower.server.hosted_fleet import HostedFleet
+from fedflower.server.narration import conclude, introduce, verdict
 from fedflower.server.recorder import Recorder
 from fedflower.server.roster import Roster
 from fedflower.server.strategy import build_strategy
@@ -93,7 +91,7 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
         write_config(folder, config)
         cut_metrics(folder, checkpoint.round)
         job = _job(load_run(folder))
-        _introduce(experiment, roster, checkpoint)
+        introduce(experiment, roster, checkpoint)
         message_config = ConfigRecord({"job": job.model_dump_json()})
         with closing(Recorder(folder, job, fleet, strategy, checkpoint)) as recorder:
             fleet.on_model = recorder.on_client_model
@@ -110,7 +108,7 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
             recorder.export(from_record(result.arrays), config.num_server_rounds, folder / "model.safetensors")
         set_status(folder, "finished")
     except BaseException as error:
-        status, message = _verdict(error, folder)
+        status, message = verdict(error, folder)
         with suppress(OSError):
             fleet.store.discard_unfinished()
             set_status(folder, status, message)
@@ -119,7 +117,7 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
         raise
     if not config.keep_checkpoint:
         shutil.rmtree(checkpoint_folder(folder))
-    _conclude(load_run(folder), time.perf_counter() - began)
+    conclude(load_run(folder), time.perf_counter() - began)
 
 
 def _server_device(config: Config) -> str:
@@ -135,64 +133,3 @@ def _job(run: Run) -> Job:
         **run.info["normalization"],
         **{key: run.info[key] for key in ("classes", "image_size", "input_size", "fast_path")},
     )
-
-
-def _introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> None:
-    config, inputs, simulation = experiment.config, experiment.inputs, roster.simulation
-    mode = f"gossip on {inputs.topology.name}" if inputs.topology else config.strategy
-    hosts = f"{simulation.workers} workers" if simulation else f"{len(roster.hosts)} devices"
-    notes = [f"{mode}, {config.local_rule} {config.model}, {config.num_clients} clients on {hosts}."]
-    if inputs.dataset:
-        notes.append(describe_split(inputs.rows))
-        if skipped := inputs.dataset.skipped:
-            notes.append(f"Skipped {len(skipped)} unreadable images: {', '.join(skipped[:10])}")
-    notes += inputs.topology.notes if inputs.topology else []
-    if config.fast_path and not experiment.network.fast:
-        notes.append("The fast path is off, since it would not be exact for this model or rule.")
-    if simulation and simulation.gpu_ids:
-        notes.append(f"The workers share {simulation.cluster_gpus:g} GPU{'s' * (simulation.cluster_gpus != 1)}.")
-    elif simulation and simulation.cluster_gpus and config.device != "cpu":
-        notes.append(
-            "There is a GPU, but Flower gave the clients none. Add: "
-            "--federation-config 'client-resources-num-cpus=1 client-resources-num-gpus=0.25'"
-        )
-    if checkpoint.round:
-        notes.append(f"Resuming after round {checkpoint.round}.")
-        is_extended = config.num_server_rounds != checkpoint.settings["num-server-rounds"]
-        if is_extended and config.lr_schedule == "cosine" and not config.schedule_rounds:
-            notes.append("The cosine schedule stretches to the new length, so the learning rate rises again.")
-    announce(Topic.NOTE, "\n".join(notes))
-    announce(Topic.ROUND, f"{checkpoint.round}/{config.num_server_rounds} starting")
-
-
-def _verdict(error: BaseException, folder: Path) -> tuple[str, str]:
-    go_on = f"continue with `fedflower resume {folder}`"
-    if isinstance(error, QuorumError) and "NaN" in str(error):
-        return "stopped", f"{error}\nTraining diverged. Try a new run with a lower learning-rate."
-    if isinstance(error, QuorumError):
-        return "stopped", f"{error}\nMend the cause, or lower `quorum` with --set, and {go_on}."
-    if isinstance(error, OSError):
-        cause = "The disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "A file operation failed"
-        return "failed", f"{cause}: {error}. The last checkpoint is whole. Mend that, and {go_on}."
-    if isinstance(error, Exception):
-        return "failed", f"{type(error).__name__}: {error}"
-    return "stopped", "Stopped on request."
-
-
-def _conclude(run: Run, seconds: float) -> None:
-    lines = [f"Finished {len(run.metrics)} rounds in {machine.in_time(seconds)}."]
-    for name, label in (("test_accuracy", "Test accuracy"), ("personalised_accuracy", "Personalised accuracy")):
-        if found := run.accuracy(name):
-            lines.append(
-                f"{label} {found['final']:.1%} (best {found['best']:.1%}, last ten rounds {found['last10']:.1%})."
-            )
-    if failures := sum(len(line["failed_clients"]) for line in run.metrics):
-        lines.append(f"Clients missed {failures} turns; metrics.jsonl names each cause.")
-    if run.config.report:
-        try:
-            from fedflower.report import write_report
-
-            lines.append(f"Report: {write_report([run.path])}")
-        except Exception as error:  # the training is done and stored, whatever happens to its pictures
-            lines.append(f"The report could not be written ({error}). Try `fedflower report`.")
-    announce(Topic.RESULT, "\n".join(lines))

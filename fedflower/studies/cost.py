@@ -52,11 +52,12 @@ def estimate(runs: Mapping[str, Config], rounds_done: Mapping[str, int]) -> Cost
             try:
                 inputs = local_inputs(runs[name])
                 experiment = replace(experiment, inputs=inputs) if experiment else planning.on_its_device(inputs)
-                placements.append(placement := planning.place(experiment))
+                placement = planning.place(experiment)
+                speed = speed or planning.Speed.trial(experiment)
             except InputError as error:
                 refusals[name] = str(error)
                 continue
-            speed = speed or planning.Speed.trial(experiment)
+            placements.append(placement)
             share_left = 1 - rounds_done.get(name, 0) / inputs.config.num_server_rounds
             seconds += _SECONDS_BETWEEN_RUNS + share_left * speed.run_seconds(experiment, placement.workers)
             lasting += (left := _left_on_disk(experiment))
