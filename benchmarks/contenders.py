@@ -20,7 +20,7 @@ from fedflower.inputs import Inputs
 from fedflower.launch.superlink import private_superlink
 from fedflower.runs.reader import read_metrics
 
-STOCK_APP = Path(__file__).parent / "stock_app"
+STOCK_APP = Path(__file__).parent / "stock-app"
 
 
 @dataclass(frozen=True)

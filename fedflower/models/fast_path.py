@@ -22,7 +22,7 @@ def replace_convolutions(model: nn.Module, calls: list[Call]) -> None:
         *_, rows, columns = call.output_shape
         is_plain = conv.groups == 1 and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
         is_worthwhile = conv.in_channels * conv.out_channels >= MIN_CHANNEL_PAIRS and (
-            rows * columns == 1 or (rows * columns <= MAX_OUTPUT_POSITIONS and any(conv.padding))
+            rows * columns == 1 or (rows * columns <= MAX_OUTPUT_POSITIONS and (any(conv.padding) or max(conv.stride) > 1))
         )
         if is_plain and is_worthwhile:
             model.set_submodule(call.name, TapConv(conv, (height, width), (rows, columns)))

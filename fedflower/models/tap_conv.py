@@ -17,8 +17,6 @@ from fedflower.models.matmul import linear, times_transposed
 
 Size = tuple[int, int]
 
-_LARGE_BATCH = 20  # from here on, oneDNN's speed pays for the extra copy of the weight gradient
-
 
 class TapConv(nn.Module):
     """Equal to `conv` on inputs of `input_size`."""
@@ -125,8 +123,5 @@ class _PerTap(torch.autograd.Function):
         below = [times_transposed(tap_above, tap.t()) for tap_above, tap in zip(above, weight, strict=True)]
         weight_gradient = torch.empty_like(weight)
         for tap_above, tap_rows, tap_gradient in zip(above, rows, weight_gradient, strict=True):
-            if len(upstream) >= _LARGE_BATCH and upstream.is_cpu:
-                tap_gradient.copy_(times_transposed(tap_above.t(), tap_rows.t()))
-            else:
-                torch.mm(tap_above.t(), tap_rows, out=tap_gradient)
+            tap_gradient.copy_(times_transposed(tap_above.t(), tap_rows.t()))
         return _summed_into_maps(below, conv.sum_by_source, conv.input_size), weight_gradient, None
