@@ -11,7 +11,7 @@ from flwr.app import Array, ArrayRecord
 
 Model = dict[str, np.ndarray]
 
-_BLOCK = 32_768  # elements: a few blocks fit in a core's cache, so temporaries never reach main memory
+_BLOCK = 65_536  # elements: a few blocks fit in a core's cache, so temporaries never reach main memory
 
 
 def to_record(model: Model) -> ArrayRecord:

@@ -94,13 +94,15 @@ class WindowedGrid(Grid):
         return _Flight(message, message_id, now, retries, refusal)
 
     def _await_first(self, flights: deque[_Flight], deadline: float) -> Message:
+        began = time.monotonic()
         while (reply := flights[0].reply) is None:
             overdue = time.monotonic() >= deadline
             self._pull(flights, overdue)
             if flights[0].reply is None:
                 if overdue:
                     return _error(flights[0].request, "no reply before the deadline")
-                time.sleep(self.poll_seconds)
+                # Polling takes processor time from the workers, so it slows down during a long wait.
+                time.sleep(max(self.poll_seconds, min(0.1, (time.monotonic() - began) / 20)))
         return reply
 
     def _pull(self, flights: deque[_Flight], overdue: bool) -> None:

@@ -13,7 +13,8 @@ from flwr.serverapp import Grid, ServerApp
 from fedflower.strategies import Gossip, from_record, starting_model, to_record
 from fedflower.topologies import build
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 @server.main()

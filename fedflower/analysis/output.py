@@ -14,9 +14,7 @@ from fedflower.runs.atomic import write_bytes
 
 
 def write_csv(file: Path, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    # A table trusts its headings. These are users' names, so they go in as a row, below a line that is dropped.
-    text = Table([Column("", "")] * len(header), [header, *rows]).to_csv()
-    write_bytes(file, text.partition("\n")[2].encode())
+    write_bytes(file, Table([Column(name, name) for name in header], list(rows)).to_csv().encode())
 
 
 def write_png(file: Path, figure: Figure) -> None:

@@ -1,6 +1,5 @@
 """Measure and plot how far twin runs drift apart."""
 
-import csv
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from torch.nn import functional
 
+from fedflower.analysis.output import write_csv, write_png
 from fedflower.data import load_dataset
 from fedflower.data.batches import to_tensor
 from fedflower.models.stored import load_model, preprocessor
@@ -66,12 +66,12 @@ def drift(original: Run, twins: Sequence[Run]) -> Drift:
 
 
 def write_stability_table(drifts: Sequence[Drift], file: Path) -> None:
-    with open(file, "w", newline="", encoding="utf-8") as stream:
-        writer = csv.writer(stream)
-        writer.writerow(["setting", "round", *_MEASURES])
-        for found in drifts:
-            columns = (getattr(found, name).tolist() for name in _MEASURES)
-            writer.writerows([found.label, *row] for row in zip(found.rounds, *columns, strict=True))
+    rows = (
+        [found.label, *row]
+        for found in drifts
+        for row in zip(found.rounds, *(getattr(found, name).tolist() for name in _MEASURES), strict=True)
+    )
+    write_csv(file, ["setting", "round", *_MEASURES], rows)
 
 
 def draw_stability(drifts: Sequence[Drift], file: Path) -> None:
@@ -94,7 +94,7 @@ def draw_stability(drifts: Sequence[Drift], file: Path) -> None:
         bottom.set_xlabel("Round")
         for text in top.legend(frameon=False).get_texts():
             text.set_parse_math(False)
-    figure.savefig(file, dpi=130)
+    write_png(file, figure)
 
 
 def _distance(first: Run, second: Run, server_round: int, client: int | None) -> float:

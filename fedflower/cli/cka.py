@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflower.cli.evaluate import DatasetOption, JsonOption, ReadingOption
-from fedflower.cli.options import RunArgument
+from fedflower.cli.options import DatasetOption, JsonOption, ReadingOption, RunArgument
 
 if TYPE_CHECKING:
     from fedflower.analysis.cka_rounds import RoundSimilarity

@@ -7,19 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflower.cli.options import RunArgument
+from fedflower.cli.options import DatasetOption, JsonOption, ReadingOption, RunArgument
 
 if TYPE_CHECKING:
     from fedflower.analysis.inference import Evaluation
-
-DatasetOption = Annotated[
-    str | None, typer.Option("--dataset", metavar="PATH", help="Other labelled images, in place of the run's.")
-]
-ReadingOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="How --dataset is read, such as skip-unreadable=true."),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _LISTED_CLASSES = 40
 

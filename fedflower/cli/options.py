@@ -19,3 +19,11 @@ NodesOption = Annotated[
 SuperLinkOption = Annotated[
     str | None, typer.Option("--superlink", metavar="NAME", help="A connection in Flower's config.toml to run on.")
 ]
+DatasetOption = Annotated[
+    str | None, typer.Option("--dataset", metavar="PATH", help="Other labelled images, in place of the run's.")
+]
+ReadingOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="How --dataset is read, such as skip-unreadable=true."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]

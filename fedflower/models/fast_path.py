@@ -8,7 +8,8 @@ from fedflower.models.tap_conv import TapConv
 from fedflower.models.tracing import Call
 
 MAX_OUTPUT_POSITIONS = 4  # on 4x4 maps, the stock convolution measures faster
-MIN_CHANNEL_PAIRS = 64 * 64  # below this, a product per tap costs more in calls than it saves
+MAX_INPUT_POSITIONS = 64  # gathering patches costs the square of this
+MIN_CHANNEL_PAIRS = 64 * 64  # below this, there is nothing to save
 
 
 def replace_convolutions(model: nn.Module, calls: list[Call]) -> None:
@@ -21,8 +22,6 @@ def replace_convolutions(model: nn.Module, calls: list[Call]) -> None:
         *_, height, width = call.input_shape
         *_, rows, columns = call.output_shape
         is_plain = conv.groups == 1 and conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
-        is_worthwhile = conv.in_channels * conv.out_channels >= MIN_CHANNEL_PAIRS and (
-            rows * columns == 1 or (rows * columns <= MAX_OUTPUT_POSITIONS and (any(conv.padding) or max(conv.stride) > 1))
-        )
-        if is_plain and is_worthwhile:
+        is_tiny = rows * columns <= MAX_OUTPUT_POSITIONS and height * width <= MAX_INPUT_POSITIONS
+        if is_plain and is_tiny and conv.in_channels * conv.out_channels >= MIN_CHANNEL_PAIRS:
             model.set_submodule(call.name, TapConv(conv, (height, width), (rows, columns)))

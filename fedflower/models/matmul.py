@@ -8,9 +8,13 @@ from torch import Tensor
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+def _suits_onednn(tensor: Tensor) -> bool:
+    return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
 def times_transposed(left: Tensor, right: Tensor) -> Tensor:
     """left @ right.T, without autograd."""
-    if _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32:
+    if _suits_onednn(left):
         return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right, None, "none", [], "")
     return left @ right.t()
 
@@ -29,4 +33,4 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    return _Linear.apply(inputs, weight)
+    return _Linear.apply(inputs, weight) if _suits_onednn(inputs) else torch.nn.functional.linear(inputs, weight)

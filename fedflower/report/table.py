@@ -66,7 +66,7 @@ class Table:
         text = io.StringIO()
         writer = csv.writer(text)
         writer.writerow(
-            column.name + suffix
+            _as_text(column.name + suffix)
             for column, is_spread in zip(self.columns, spreads, strict=True)
             for suffix in (("_mean", "_sd", "_min", "_max") if is_spread else ("",))
         )
@@ -97,6 +97,9 @@ def count(value: float) -> str:
 def _csv_cells(cell: Cell, is_spread: bool) -> Sequence[str | float | None]:
     if isinstance(cell, Spread):
         return [None if part is None else round(part, 10) for part in (cell.mean, cell.deviation, cell.low, cell.high)]
-    if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS):
-        return ["'" + cell]  # or a spreadsheet would run it
-    return [cell] * (4 if is_spread else 1)
+    return [_as_text(cell) if isinstance(cell, str) else cell] * (4 if is_spread else 1)
+
+
+def _as_text(text: str) -> str:
+    """Or a spreadsheet would run it as a formula."""
+    return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text

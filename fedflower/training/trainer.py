@@ -88,6 +88,7 @@ class Trainer:
             loss, step_gradients = gradients(inputs, labels)
             scheduled = learning_rate(config, self.server_round, place * steps + step, turns * steps)
             optimizer.step(step_gradients, scheduled if rate is None else rate)
+            del step_gradients  # so that the next step's take the same memory, which is still in the cache
             loss_sum.add_(loss.detach(), alpha=len(labels))
         images = self.images_seen - images_before
         return Fit(float(loss_sum) / max(images, 1), images)
