@@ -59,29 +59,30 @@ def fedavg(base: Config, turns: int) -> None:
 
 
 def gossip(base: Config, turns: int) -> None:
-    race(base.replace(strategy="gossip", num_clients=50, num_server_rounds=3), turns)
+    race(base.replace(strategy="gossip", num_clients=50, num_server_rounds=2), turns)
 
 
 def cnn(base: Config, turns: int) -> None:
     race(base.replace(strategy="gossip", model="cnn", num_server_rounds=6), turns, with_stock=False)
 
 
-def large(base: Config, turns: int) -> None:
-    """500 gossiping ResNets, evaluated on all test images in each timed round."""
-    for topology in ("ring", "exp", "star", "full"):
-        config = base.replace(
-            strategy="gossip", topology=topology, num_clients=500, num_server_rounds=2, eval_samples=0
-        )
-        describe(topology, found := contenders.fedflower(config))
-        split_round(config, found)
+def overhead(base: Config, turns: int) -> None:
+    """500 gossiping ResNets on exp, which has the most mixing to do, evaluated on all test images."""
+    config = base.replace(strategy="gossip", num_clients=500, num_server_rounds=2, eval_samples=0)
+    describe("exp", found := contenders.fedflower(config))
+    split_round(config, found)
 
 
 def memory(base: Config, turns: int) -> None:
-    """Memory over more rounds, each kept short."""
+    """The same fleet on each graph, with a single step per client, so that several rounds are affordable."""
     config = base.replace(
-        strategy="gossip", num_clients=500, samples_per_client=40, local_epochs=1, num_server_rounds=5
+        strategy="gossip", num_clients=500, samples_per_client=40, local_epochs=1, num_server_rounds=3
     )
-    print("  peak by round:", *(f"{size / 1e9:.2f}" for size in contenders.fedflower(config).peak_by_round), "GB")
+    for topology in ("ring", "exp", "star", "full"):
+        describe(topology, found := contenders.fedflower(config.replace(topology=topology)))
+        outside = median(line["seconds"] - line["timing"]["training"] / machine.cores() for line in found.rounds)
+        peaks = " ".join(f"{size / 1e9:.2f}" for size in found.peak_by_round)
+        print(f"    {outside:.1f} s a round outside training; peak by round: {peaks} GB")
 
 
 def scale(base: Config, turns: int) -> None:
@@ -105,7 +106,7 @@ def start(base: Config, turns: int) -> None:
         print(f"  {model:<26}{median(times):8.1f} s")
 
 
-CASES = {case.__name__: case for case in (fedavg, gossip, cnn, large, memory, scale, start)}
+CASES = {case.__name__: case for case in (fedavg, gossip, cnn, overhead, memory, scale, start)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time fedflower against two baselines.")

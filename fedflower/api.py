@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedflower.config import Config, Scalar, canonical_key
-from fedflower.config_files import load_config, read_values, resolve_paths
+from fedflower.config_files import load_config, overlay, read_values, resolve_paths
 from fedflower.errors import InputError, RunError
 from fedflower.runs.reader import Run, load_run
 
@@ -30,7 +30,7 @@ def run(
         fedflower.run(strategy="gossip", topology="ring", num_server_rounds=10).accuracy()
     """
     values = config.to_dict() if isinstance(config, Config) else read_values(config)
-    values |= _typed(settings | ({"output_dir": out} if out else {}))
+    values = overlay(values, _typed(settings | ({"output_dir": out} if out else {})))
     return _carry_out(Config.parse(values).to_dict(), nodes, quiet)
 
 

@@ -125,7 +125,7 @@ class Config(BaseModel):
     # Faults
     dropout_rate: float = _key(0.0, "Seeded chance that a client misses a round", ge=0, lt=1)
     quorum: float = _key(0.5, "Share of the clients asked that must answer, or the run stops", ge=0, le=1)
-    round_timeout: float = _key(0.0, "Seconds until a round closes; 0 waits for each client's deadline", ge=0, le=1e7)
+    round_timeout: float = _key(0.0, "Seconds until a round (or `cyclic` hop) closes; 0 is no limit", ge=0, le=1e7)
     client_timeout: float = _key(3600.0, "Seconds that one client may work on one round", gt=0, le=1e7)
     join_timeout: float = _key(300.0, "Seconds to wait for devices at the start", gt=0, le=1e7)
 
@@ -250,4 +250,6 @@ def _explain(problem: ErrorDetails) -> str:
     if problem["type"] == "literal_error":
         return f"{key} = {value!r} is not one of {', '.join(choices(key))}.{did_you_mean(str(value), choices(key))}"
     requirement = problem["msg"].replace("Input should", "it must").replace("String should", "it must")
-    return f"{key} = {value!r}: {requirement.replace('a valid ', 'of type ')}."
+    is_quoted_number = isinstance(value, str) and value.replace(".", "", 1).isdecimal()
+    remedy = " Write it without quotes." if is_quoted_number else ""
+    return f"{key} = {value!r}: {requirement.replace('a valid ', 'of type ')}.{remedy}"

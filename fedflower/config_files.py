@@ -17,22 +17,36 @@ _INPUT_KEYS = ("dataset", "topology", "init-weights")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-def load_config(source: str | Path | None = None, settings: Iterable[str] | None = None) -> Config:
-    """A preset or TOML file (or the defaults), with `KEY=VALUE` settings on top."""
-    return Config.parse({**read_values(source), **resolve_paths(parse_settings(settings), Path.cwd())})
+def load_config(
+    source: str | Path | None = None, settings: Iterable[str] | None = None, *, remote: bool = False
+) -> Config:
+    """A preset or TOML file (or the defaults), with `KEY=VALUE` settings on top.
+
+    With `remote`, the paths of data and weights are another machine's, and stay as typed.
+    """
+    return Config.parse(
+        overlay(read_values(source, remote), resolve_paths(parse_settings(settings), Path.cwd(), remote))
+    )
 
 
-def read_values(source: str | Path | None) -> dict[str, Any]:
+def overlay(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A new `topology` also drops the graph that a stored config carries."""
+    return {**values, **({"topology-data": ""} if "topology" in changes else {}), **changes}
+
+
+def read_values(source: str | Path | None, remote: bool = False) -> dict[str, Any]:
     if source is None:
         return {}
     file = find_file(source, preset_folder())
     values = canonical_table(read_toml(file), file)
+    if not values:
+        raise InputError(f"{file} sets no key. Leave it out to run the defaults.")
     if tables := [key for key, value in values.items() if isinstance(value, dict)]:
         raise InputError(
             f"{file} has the table [{tables[0]}], but a config is flat `key = value` lines. "
             "For a sweep file, use `fedflower sweep`."
         )
-    return resolve_paths(values, file.parent)
+    return resolve_paths(values, file.parent, remote)
 
 
 def preset_folder() -> Path:
@@ -56,6 +70,8 @@ def read_toml(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{file} is larger than {MAX_FILE_BYTES // 2**20} MiB, so it is not a config.")
     text = re.sub(r"\r\n?", "\n", _decode(file.read_bytes()))
+    # Text pasted from a web page can have no-break spaces, which nobody can see, around its `=`.
+    text = re.sub(r"(?m)^[^=\n]*=[^\S\n]*", lambda start: start[0].replace("\xa0", " "), text)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -86,14 +102,14 @@ def parse_settings(settings: Iterable[str] | None) -> dict[str, Any]:
     return values
 
 
-def resolve_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+def resolve_paths(values: Mapping[str, Any], base: Path, remote: bool = False) -> dict[str, Any]:
     """Make the paths of inputs absolute. They are sought in `base`, then in the current directory."""
     resolved = dict(values)
     for key, value in values.items():
         if not isinstance(value, str) or not value.strip():
             continue
         path = Path(os.path.expanduser(value.strip()))
-        if key in _INPUT_KEYS and not _is_built_in(key, value):
+        if key in (("topology",) if remote else _INPUT_KEYS) and not _is_built_in(key, value):
             found = (place for place in (base / path, Path.cwd() / path) if os.path.exists(place))
             resolved[key] = str(existing.resolve()) if (existing := next(found, None)) else os.path.expanduser(value)
     return resolved

@@ -72,7 +72,10 @@ def place(experiment: Experiment) -> Placement:
     if gpus:
         free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus))
         per_gpu = int(0.8 * free // (_IDLE_WORKER_BYTES + models + batch * per_image))
-        most = min(most, gpus * max(1, min(per_gpu, _MOST_WORKERS_PER_GPU)))
+        if gpus * per_gpu < max(1, config.workers):
+            remedy = f"workers = {gpus * per_gpu}" if per_gpu else "A smaller batch-size or model"
+            raise InputError(f"The run does not fit in the {machine.in_bytes(free)} free on a GPU. {remedy} would fit.")
+        most = min(most, gpus * min(per_gpu, _MOST_WORKERS_PER_GPU))
     useful = 1 if config.strategy == "cyclic" else clients_per_round(config)
     workers = config.workers or max(1, min(machine.cores() // config.threads, useful, most))
     if workers > fitting:
@@ -107,9 +110,13 @@ def check_disk(experiment: Experiment, folder: Path, simulated: bool = True) -> 
     needed, free = disk_bytes(experiment, simulated), free_disk(folder)
     if needed > free:
         fewer = int(experiment.config.num_clients * free / needed)
+        grows_with_clients = experiment.config.strategy in ("gossip", "pfedla") or experiment.state_bytes
+        smaller = (
+            f"here, about num-clients = {fewer} would fit" if grows_with_clients and fewer else "or keep fewer models"
+        )
         raise InputError(
             f"The run needs about {machine.in_bytes(needed)} of disk, and {folder} has {machine.in_bytes(free)} free. "
-            f"Put output-dir on a larger disk; here, about num-clients = {fewer} would fit."
+            f"Put output-dir on a larger disk; {smaller}."
         )
 
 
@@ -163,7 +170,9 @@ class Speed:
         images = config.local_epochs * len(rows)
         return cls((trained - began) / images, (time.perf_counter() - trained) / len(worker.test_rows))
 
-    def run_seconds(self, experiment: Experiment, workers: int) -> float:
+    def run_seconds(self, experiment: Experiment, placement: Placement) -> float:
+        # The trial had a whole GPU, so workers that share one are not counted as faster.
+        workers = min(placement.gpus or placement.workers, placement.workers)
         config, inputs, active = experiment.config, experiment.inputs, clients_per_round(experiment.config)
         assert inputs.dataset is not None
         images = config.local_epochs * np.mean([len(rows) for rows in inputs.rows])

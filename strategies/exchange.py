@@ -18,6 +18,10 @@ DROPPED_OUT = "dropped out (simulated)"
 class QuorumError(RuntimeError):
     """Too few clients answered."""
 
+    def __init__(self, message: str, commonest_cause: str) -> None:
+        super().__init__(message)
+        self.commonest_cause = commonest_cause
+
 
 @dataclass(frozen=True)
 class Update:
@@ -111,7 +115,8 @@ class Exchange:
             common = Counter(self.failures.values()).most_common(3)
             raise QuorumError(
                 f"Round {self.server_round}: {len(self.metrics)} of {len(self.asked)} clients answered, and the "
-                f"quorum is {needed}. Causes: " + "; ".join(f"{reason} ({count})" for reason, count in common) + "."
+                f"quorum is {needed}. Causes: " + "; ".join(f"{reason} ({count})" for reason, count in common) + ".",
+                common[0][0],
             )
 
     def _contents(self, replies: Iterable[Message]) -> Iterator[tuple[list[int], RecordDict]]:

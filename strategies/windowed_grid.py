@@ -68,14 +68,18 @@ class WindowedGrid(Grid):
         turn_began = time.monotonic()
         closes_at = turn_began + (float("inf") if timeout is None else timeout)
         flights: deque[_Flight] = deque()
+        upcoming = next(unsent, None)
         while True:
-            for message in islice(unsent, None if self.window is None else self.window - len(flights)):
-                flights.append(self._send(message, closes_at, self.retries))
+            while upcoming and (self.window is None or len(flights) < self.window):
+                flights.append(self._send(upcoming, closes_at, self.retries))
+                upcoming = next(unsent, None)
             if not flights:
                 return
             # In a window, a message may have queued behind the others, so its patience starts with its turn.
             since = flights[0].sent_at if self.window is None else turn_began
-            reply = self._await_first(flights, min(closes_at, since + self.patience))
+            # A straggler at the head of a full window holds up all unsent messages, so it gets half the time left.
+            last_moment = (since + closes_at) / 2 if upcoming and since < closes_at else closes_at
+            reply = self._await_first(flights, min(last_moment, since + self.patience))
             reply.metadata.group_id = flights.popleft().request.metadata.group_id
             yield reply
             turn_began = time.monotonic()
@@ -102,7 +106,7 @@ class WindowedGrid(Grid):
                 if overdue:
                     return _error(flights[0].request, "no reply before the deadline")
                 # Polling takes processor time from the workers, so it slows down during a long wait.
-                time.sleep(max(self.poll_seconds, min(0.1, (time.monotonic() - began) / 20)))
+                time.sleep(max(self.poll_seconds, min(0.05, (time.monotonic() - began) / 50)))
         return reply
 
     def _pull(self, flights: deque[_Flight], overdue: bool) -> None:

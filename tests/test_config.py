@@ -92,7 +92,7 @@ def test_a_config_as_people_save_it(tmp_path, monkeypatch, encoding, newline):
     lines = [
         'Strategy = "Gossip"',
         'topology = " Ring "',
-        "fraction_train = 1",
+        "fraction_train\xa0=\xa01",
         "num-clients = 20.0",
         'dataset = "café photos"',
         'init-weights = "~/first.safetensors"',
@@ -115,6 +115,8 @@ def test_a_config_as_people_save_it(tmp_path, monkeypatch, encoding, newline):
     [
         ("seed = 1\nstrategy = gossip\n", "strategy = gossip\nWrite one"),
         ("num_clients = 1\nnum-clients = 2\n", "sets num-clients twice"),
+        ("# nothing yet\n", "sets no key"),
+        ('seed = "3"', "without quotes"),
         ("[axes]\nseed = [1]\n", "use `fedflower sweep`"),
     ],
 )
@@ -129,3 +131,13 @@ def test_a_folder_cannot_shadow_a_built_in_name(tmp_path, monkeypatch):
     for name in ("ring", "digits"):
         (tmp_path / name).mkdir()
     assert load_config(None, ["topology=ring", "dataset=digits"]).changes() == {"topology": "ring"}
+
+
+def test_another_topology_drops_a_stored_graph(tmp_path):
+    (tmp_path / "config.toml").write_text('topology = "sites.csv"\ntopology-data = "stored"')
+    assert load_config(tmp_path / "config.toml").topology_data == "stored"
+    assert load_config(tmp_path / "config.toml", ["topology=rnig"]).topology_data == ""
+
+
+def test_a_remote_run_keeps_the_servers_paths_as_typed():
+    assert load_config(None, ["dataset=~/images"], remote=True).dataset == "~/images"

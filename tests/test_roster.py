@@ -71,3 +71,24 @@ def test_own_data_stays_on_the_device_and_may_not_change(tmp_path):
     (tmp_path / "own" / "3" / "0.png").unlink()
     with pytest.raises(InputError, match=r"partition-id 0.*data differs"):
         carry_out(FakeGrid(watched, 1, {0: {"dataset": own}}), {"resume": str(tmp_path / "run"), "resume-rounds": 2})
+
+
+def test_devices_spell_a_class_in_any_case(tmp_path):
+    own = [{"Cat": 5, "dog10": 5}, {"cat": 5, "dog2": 5}]
+    configs = {index: {"dataset": write_images(tmp_path / str(index), counts, 8)} for index, counts in enumerate(own)}
+    changes = {"dataset": "devices", "num-clients": 2, "num-server-rounds": 1}
+    carry_out(FakeGrid(client_app.app, 2, configs), settings_in(tmp_path / "run", **changes))
+    run = load_run(tmp_path / "run")
+    assert (run.info["classes"], run.metrics[0]["failures"]) == (["Cat", "dog2", "dog10"], {})
+
+
+def test_a_refused_latecomer_never_displaces_a_device(tmp_path):
+    def stumbles(message, context):
+        if (context.node_id, message.content["config"].get("server-round")) == (FIRST_NODE, 1):
+            grid.node_configs[999] = {"partition-id": 0, "dataset": "/nowhere"}
+            raise RuntimeError("flat battery")
+        return client_app.app(message, context)
+
+    grid = FakeGrid(stumbles, 3)
+    carry_out(grid, settings_in(tmp_path))
+    assert [line["failed_clients"] for line in load_run(tmp_path).metrics] == [[0], [], [], []]

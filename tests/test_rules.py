@@ -307,3 +307,9 @@ def test_personalised_test_images_follow_the_clients_labels():
     rows = rows_like(Config.parse({"personalised-samples": 20}), 0, np.array([0, 0, 0, 2, 7]), test_labels)
     assert np.bincount(test_labels[rows]).tolist() == [15, 0, 5]
     assert len(set(rows)) == 20
+
+
+def test_a_transformer_is_clipped_once_on_a_single_image():
+    client = Client(model="test_vit", pretrained=False, input_size=32, clip_norm=0.1, local_epochs=1)
+    before, after = vector(client.stock(client.first)), vector(client.train(client.first, rows=ROWS[:1]))
+    assert (after - before).norm().item() == pytest.approx(0.1 * 0.1, rel=1e-6)

@@ -271,3 +271,9 @@ def test_a_snapshot_resumes_with_its_missing_clients_and_notices_damage(tmp_path
         file.write_bytes(damage)
         with pytest.raises(DamagedStoreError, match=file.name):
             strategy().restore(snapshot, layout)
+
+
+def test_a_silent_client_does_not_use_up_the_time_of_those_behind_the_window():
+    strategy = FedAvg(20)
+    strategy.start(WindowedGrid(FakeGrid(Clients(faults={(1, 1): "silence"}), 20), 3), zeros(), 1, timeout=3)
+    assert list(strategy.training.failures) == [1]

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fedflower.cli.options import JsonOption
+
 if TYPE_CHECKING:
     from fedflower.theory import Advice, Constants, Option, Training
 
@@ -29,7 +31,7 @@ def advise(
     lipschitz: Annotated[float | None, typer.Option(metavar="G", help="Largest gradient norm.  [default: 1]")] = None,
     loss_ceiling: Annotated[float | None, typer.Option(metavar="U", help="Largest loss.  [default: 2.3]")] = None,
     c: Annotated[float | None, typer.Option("--c", help="Step size times L, below 1.  [default: 0.5]")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Rank FedAvg and the gossip graphs for a fleet, by the stability theory.
 

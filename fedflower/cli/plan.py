@@ -24,7 +24,7 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
     experiment = planning.on_its_device(inputs)
     folder, rounds = Path(loaded.output_dir or "runs").expanduser().resolve(), loaded.num_server_rounds
     placement, traffic = planning.place(experiment), planning.traffic_bytes(experiment)
-    seconds = planning.Speed.trial(experiment).run_seconds(experiment, placement.workers)
+    seconds = planning.Speed.trial(experiment).run_seconds(experiment, placement)
     per_client = 2 * planning.models_received(experiment) * experiment.model_bytes
     rows = {
         "Model": f"{loaded.model}, {in_bytes(experiment.model_bytes)} on the wire",

@@ -32,7 +32,7 @@ def run(
     from fedflower.errors import InputError
     from fedflower.launch.runner import run_one
 
-    loaded = load_config(config, settings)
+    loaded = load_config(config, settings, remote=bool(superlink))
     if loaded.resume:
         raise InputError("The key `resume` is for plain `flwr run`. Here, use `fedflower resume DIR`.")
     _summarise(run_one((loaded.replace(output_dir=str(out)) if out else loaded).to_dict(), nodes, superlink))
@@ -58,7 +58,7 @@ def resume(
     from fedflower.launch.runner import run_one
     from fedflower.runs.resuming import plan_resumption
 
-    request = {**resolve_paths(parse_settings(settings), Path.cwd()), "resume": str(folder)}
+    request = {**resolve_paths(parse_settings(settings), Path.cwd(), bool(superlink)), "resume": str(folder)}
     if rounds:
         request["resume-rounds"] = rounds
     if not superlink and (resumption := plan_resumption(request)).is_complete:

@@ -47,7 +47,7 @@ def _worker(job: str, own_data: str) -> Worker:
         dataset = replace(relabel(own, parsed.classes), fingerprint=own.fingerprint)  # as it told the server
     else:
         dataset = load_dataset(config)
-    architecture = Architecture.of(config, len(parsed.classes), parsed.image_size)
+    architecture = Architecture.of(config.replace(input_size=parsed.input_size), len(parsed.classes), parsed.image_size)
     network = Network(architecture.build(), architecture, parsed.fast_path, training_device(config), config.precision)
     return Worker(config, network, dataset, parsed.mean, parsed.std)
 

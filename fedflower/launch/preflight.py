@@ -24,8 +24,7 @@ def rehearse(settings: Mapping[str, Any]) -> "Experiment":
     """Build all that the server will build. What needs no torch comes first, so that most errors are instant."""
     if settings.get("resume"):
         resumption = plan_resumption(settings)
-        if not resumption.run.info["simulated"] and resumption.config.dataset == DEVICE_DATA:
-            raise InputError(f"The data of {resumption.run.path} is on its devices. Add --superlink NAME.")
+        resumption.check_place(simulated=True)
         with locked(resumption.run.path):
             from fedflower.server.beginning import reopen
 

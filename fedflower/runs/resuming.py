@@ -23,6 +23,12 @@ class Resumption:
     def is_complete(self) -> bool:
         return self.run.status == "finished" and self.checkpoint.round == self.config.num_server_rounds
 
+    def check_place(self, simulated: bool) -> None:
+        """The clients' data and state are where the run began."""
+        if simulated != self.run.info["simulated"]:
+            place = "in a simulation" if self.run.info["simulated"] else "on devices, which --superlink NAME reaches"
+            raise InputError(f"{self.run.path} began {place}. Resume it there.")
+
 
 def plan_resumption(settings: Mapping[str, Any]) -> Resumption:
     """`settings` holds `resume`, and only such other keys as the user gave."""
@@ -36,6 +42,8 @@ def plan_resumption(settings: Mapping[str, Any]) -> Resumption:
     rounds = given.get("num-server-rounds", run.config.num_server_rounds)
     if isinstance(rounds, int) and rounds < checkpoint.round:
         raise InputError(f"{run.path} has finished {checkpoint.round} rounds, so it cannot end at {rounds}.")
+    if rounds == checkpoint.round and rounds != run.config.num_server_rounds and not run.config.evaluates(rounds):
+        raise InputError(f"{run.path} cannot end at round {rounds}, which was not evaluated. End it one round later.")
     config = Config.parse({**run.config.to_dict(), **given, "resume": str(run.path), "output-dir": str(run.path)})
 
     before, now = Config.parse(checkpoint.settings).to_dict(), config.to_dict()

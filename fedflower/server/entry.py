@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 
 from fedflower.announcements import Topic, announce
 from fedflower.config import Config
-from fedflower.errors import InputError, RunError
+from fedflower.errors import RunError
 from fedflower.experiment import Experiment
 from fedflower.inputs import Inputs
 from fedflower.job import Job, settings_for_nodes
@@ -63,9 +63,7 @@ def _resume(grid: Grid, settings: Mapping[str, Any]) -> None:
     experiment = reopen(resumption, _server_device(resumption.config))
     roster = Roster(experiment.inputs, run.path / LOCK_FILE, experiment.classes, checkpoint.device_fingerprints)
     roster.assemble(grid)
-    if checkpoint.state_rounds and run.info["simulated"] != (roster.simulation is not None):
-        place = "a simulation" if run.info["simulated"] else "its devices (--superlink NAME)"
-        raise InputError(f"The clients' state of {run.path} is kept by {place}. Resume it there.")
+    resumption.check_place(simulated=roster.simulation is not None)
     _train(grid, run.path, experiment, roster, checkpoint)
 
 

@@ -19,7 +19,7 @@ from fedflower.strategies import Fleet, Model, WindowedGrid, from_record, slot_k
 MESSAGE_BYTES = 64 * 2**20
 MESSAGES_PER_WORKER = 3
 # Flower takes a node's messages ten times a second, so a shorter one wastes time; a longer one balances badly.
-_MESSAGE_SECONDS = (0.2, 8.0)
+_MESSAGE_SECONDS = (0.1, 8.0)
 _MOST_CLIENTS_PER_MESSAGE = 128
 _DEVICE_START_SECONDS = 90
 

@@ -10,7 +10,7 @@ from fedflower.experiment import Experiment
 from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.reader import Run
 from fedflower.server.roster import Roster
-from fedflower.strategies import QuorumError
+from fedflower.strategies import DROPPED_OUT, QuorumError
 
 
 def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> None:
@@ -24,6 +24,8 @@ def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) ->
     if inputs.dataset and (skipped := inputs.dataset.skipped):
         notes.append(f"Skipped {len(skipped)} unreadable images: {', '.join(skipped[:10])}")
     notes += inputs.topology.notes if inputs.topology else []
+    if not inputs.topology and "topology" in config.changes():
+        notes.append(f"topology = {config.topology} has no effect here. For gossip, also set strategy = gossip.")
     if config.fast_path and not experiment.network.fast:
         notes.append("The fast path is off, since it would not be exact for this model or rule.")
     if simulation and simulation.gpu_ids:
@@ -48,8 +50,10 @@ def _counted(number: float, noun: str) -> str:
 
 def verdict(error: BaseException, folder: Path) -> tuple[str, str]:
     go_on = f"continue with `fedflower resume {folder}`"
-    if isinstance(error, QuorumError) and "NaN" in str(error):
+    if isinstance(error, QuorumError) and "NaN" in error.commonest_cause:
         return "stopped", f"{error}\nTraining diverged. Try a new run with a lower learning-rate."
+    if isinstance(error, QuorumError) and error.commonest_cause == DROPPED_OUT:
+        return "stopped", f"{error}\nThe same clients would drop out again. Add --set quorum=0, and {go_on}."
     if isinstance(error, QuorumError):
         return "stopped", f"{error}\nMend the cause, or lower `quorum` with --set, and {go_on}."
     if isinstance(error, OSError):

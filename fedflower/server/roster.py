@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 import fedflower
 from fedflower.announcements import Topic, announce
+from fedflower.data.names import fold, number_names
 from fedflower.errors import InputError, RunError
 from fedflower.inputs import Inputs
 from fedflower.job import Census, NodeReport, settings_for_nodes
@@ -60,9 +61,8 @@ class Roster:
                 announce(Topic.NOTE, f"Waiting for devices with partition-id {self._absent()}.")
                 reminded = now
             time.sleep(0.02 if now - began < 5 or self.simulation else 0.2)
-        self.classes = self.classes or tuple(
-            sorted({c for n in self.hosts.values() for c in self.reports[n].own_classes})
-        )
+        hosts = (self.reports[node] for _, node in sorted(self.hosts.items()))
+        self.classes = self.classes or number_names(name for report in hosts for name in report.own_classes)[0]
 
     def refresh(self, grid: Grid, failing: set[int]) -> None:
         """Let restarted devices back in, without waiting for them. Without authentication they have a new node id."""
@@ -72,7 +72,8 @@ class Roster:
         self._collect_answers(grid)
         for node in (self.online & set(self.reports)) - set(self.hosts.values()):
             client = self.reports[node].partition_id
-            if client is not None and (client in failing or self.hosts.get(client) not in self.online):
+            is_vacant = client in failing or self.hosts.get(client or 0) not in self.online
+            if client is not None and is_vacant and not self._objection(self.reports[node]):
                 self.reports.pop(self.hosts.pop(client, -1), None)
             try:
                 self._admit(node)
@@ -80,6 +81,8 @@ class Roster:
                 if node not in self._refused:
                     announce(Topic.NOTE, str(refusal))
                 self._refused.add(node)
+                if self._objection(self.reports[node]):
+                    del self.reports[node]  # so that it is asked again, in case it has been mended
 
     def _is_complete(self) -> bool:
         if simulation := self.simulation:
@@ -141,7 +144,8 @@ class Roster:
         if self.config.device == "cuda" and not report.has_cuda:
             remedy = " or give the clients GPUs with --federation-config" if report.simulated_nodes else ""
             return f"device = cuda, but it has no GPU. Set device = auto or cpu{remedy}."
-        if unknown := [name for name in report.own_classes if self.classes and name not in self.classes]:
+        known = set(map(fold, self.classes))
+        if unknown := [name for name in report.own_classes if known and fold(name) not in known]:
             return f"It has the unknown class {unknown[0]!r}. The run's classes are {', '.join(self.classes):.300}."
         if self.fingerprints.get(report.partition_id or 0, report.own_fingerprint) != report.own_fingerprint:
             return "Its data differs from the data that the run began with. Restore it, or start a new run."

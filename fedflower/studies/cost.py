@@ -59,7 +59,7 @@ def estimate(runs: Mapping[str, Config], rounds_done: Mapping[str, int]) -> Cost
                 continue
             placements.append(placement)
             share_left = 1 - rounds_done.get(name, 0) / inputs.config.num_server_rounds
-            seconds += _SECONDS_BETWEEN_RUNS + share_left * speed.run_seconds(experiment, placement.workers)
+            seconds += _SECONDS_BETWEEN_RUNS + share_left * speed.run_seconds(experiment, placement)
             lasting += (left := _left_on_disk(experiment))
             passing = max(passing, planning.disk_bytes(experiment) - left)
     if not placements:

@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from fedflower.config import FIELDS, Config, canonical_key
-from fedflower.config_files import canonical_table, find_file, preset_folder, read_toml, read_values, resolve_paths
+from fedflower.config_files import (
+    canonical_table,
+    find_file,
+    overlay,
+    preset_folder,
+    read_toml,
+    read_values,
+    resolve_paths,
+)
 from fedflower.errors import InputError, did_you_mean
 from fedflower.graphs import topology_of
 from fedflower.runs.checkpoint import checksum
@@ -56,7 +64,7 @@ def expand(
     for combination in product(*axes):
         varied = {key: value for point in combination for key, value in point.items()}
         try:
-            config = _resolved({**fixed, **varied, **(overrides or {})})
+            config = _resolved(overlay(overlay(fixed, varied), overrides or {}))
         except InputError as error:
             raise InputError(
                 f"In the run with {', '.join(f'{k} = {v!r}' for k, v in varied.items())}: {error}"

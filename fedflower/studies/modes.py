@@ -8,7 +8,7 @@ from fedflower.studies.grid import Study, expand
 
 
 def gossip_on(topology: str) -> dict[str, Any]:
-    return {"strategy": "gossip", "topology": topology, "topology-data": ""}
+    return {"strategy": "gossip", "topology": topology}
 
 
 def comparison_study(config: Config, topologies: Sequence[str], seeds: int) -> Study:

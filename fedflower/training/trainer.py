@@ -62,7 +62,13 @@ class Trainer:
         """A flat gradient per segment; zeros for those that the loss does not depend on."""
         parameters = [self.network.tensors[segment.name] for segment in segments]
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        return [segment.flattened(gradient).contiguous() for segment, gradient in zip(segments, gradients, strict=True)]
+        flat, storages = [], set()
+        for segment, gradient in zip(segments, gradients, strict=True):
+            # Autograd can return views of one tensor, as for a ViT's class token and positions on a single image.
+            storage = gradient.untyped_storage().data_ptr()
+            flat.append(segment.flattened(gradient.clone() if storage in storages else gradient).contiguous())
+            storages.add(storage)
+        return flat
 
     def fit(
         self,
