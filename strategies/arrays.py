@@ -11,7 +11,7 @@ from flwr.app import Array, ArrayRecord
 
 Model = dict[str, np.ndarray]
 
-_BLOCK = 65_536  # elements: a few blocks fit in a core's cache, so temporaries never reach main memory
+BLOCK = 65_536  # elements: a few blocks fit in a core's cache, so temporaries never reach main memory
 
 
 def to_record(model: Model) -> ArrayRecord:
@@ -29,8 +29,8 @@ def is_float(array: np.ndarray) -> bool:
 def blocks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
     """Matching flat slices of equally sized arrays. Slices of a contiguous array are views."""
     flat = [array.reshape(-1) for array in arrays]
-    for start in range(0, flat[0].size, _BLOCK):
-        yield [array[start : start + _BLOCK] for array in flat]
+    for start in range(0, flat[0].size, BLOCK):
+        yield [array[start : start + BLOCK] for array in flat]
 
 
 @dataclass(frozen=True)

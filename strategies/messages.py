@@ -10,6 +10,7 @@ A message serves one client or several, each in a slot. Slot 0 uses Flower's sto
     store        the file that holds all models, for a node that shares the server's disk
 """
 
+import math
 import uuid
 from pathlib import Path
 from typing import cast
@@ -57,13 +58,21 @@ def starting_model(content: RecordDict, slot: int = 0) -> Model:
     if mixture is None:
         own = slot_key("arrays", slot)
         return from_record(content.array_records[own if own in content else "arrays"])
-    store = _store_of(content)
-    return mix(
-        np.frombuffer(cast(bytes, mixture["sources"]), "<i4"),
-        np.frombuffer(cast(bytes, mixture["weights"]), "<f8"),
-        store.read if store else lambda source: from_record(content.array_records[f"model.{source}"]),
-        str(mixture["generation"]),
-    )
+    sources = np.frombuffer(cast(bytes, mixture["sources"]), "<i4")
+    weights = np.frombuffer(cast(bytes, mixture["weights"]), "<f8")
+    if store := _store_of(content):
+        with store.block_reader() as read:
+            return mix(sources, weights, store.layout, read, str(mixture["generation"]))
+
+    def read_record(source: int, name: str, start: int, block: np.ndarray) -> None:
+        # The elements end an Array's bytes. Decoding it would copy every neighbour's whole model.
+        array = content.array_records[f"model.{source}"][name]
+        offset = len(array.data) - (math.prod(array.shape) - start) * block.itemsize
+        block[:] = np.frombuffer(array.data, block.dtype, len(block), offset)
+
+    first = content.array_records[f"model.{sources[0]}"]
+    layout = Layout(tuple((name, array.dtype, tuple(array.shape)) for name, array in first.items()))
+    return mix(sources, weights, layout, read_record, str(mixture["generation"]))
 
 
 class ReplyWriter:

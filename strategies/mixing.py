@@ -7,22 +7,24 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .arrays import Model, blocks, is_float
+from .arrays import BLOCK, Layout, Model, blocks, is_float
 
-_OPEN_AT_ONCE = 32
+BlockReader = Callable[[int, str, int, np.ndarray], None]
+"""Fills its last argument with a source's flattened array of that name, from that element on."""
+
 _WORTH_KEEPING = 8  # models in a sum
 
 _kept_sum: dict[tuple[str, bytes], Model] = {}
 
 
-def mix(sources: np.ndarray, weights: np.ndarray, read: Callable[[int], Model], generation: str) -> Model:
-    """Sum of weight * read(source); integer counters take the maximum. `generation` identifies the models."""
+def mix(sources: np.ndarray, weights: np.ndarray, layout: Layout, read: BlockReader, generation: str) -> Model:
+    """Sum of weight * source; integer counters take the maximum. `generation` identifies the models."""
     mixed: Model = {}
     # Rising sources of equal weight are summed first and scaled once. On a regular graph that is the whole row.
     starts = np.flatnonzero((np.diff(weights) != 0) | (np.diff(sources) <= 0)) + 1
     for run, run_weights in zip(np.split(sources, starts), np.split(weights, starts), strict=True):
         weight = float(run_weights[0])
-        for name, total in _sum_of(run, read, generation).items():
+        for name, total in _sum_of(run, layout, read, generation).items():
             if name not in mixed:
                 mixed[name] = np.asarray(total * weight) if is_float(total) else total.copy()
             elif is_float(total):
@@ -33,21 +35,21 @@ def mix(sources: np.ndarray, weights: np.ndarray, read: Callable[[int], Model], 
     return mixed
 
 
-def _sum_of(sources: np.ndarray, read: Callable[[int], Model], generation: str) -> Model:
+def _sum_of(sources: np.ndarray, layout: Layout, read: BlockReader, generation: str) -> Model:
     """A worker keeps its last long sum: on the full graph, all its clients need the same one."""
-    if len(sources) == 1:
-        return read(int(sources[0]))
     key = (generation, sources.tobytes())
     if key in _kept_sum:
         return _kept_sum[key]
-    total = {name: array.copy() for name, array in read(int(sources[0])).items()}
-    for start in range(1, len(sources), _OPEN_AT_ONCE):
-        models = [read(int(source)) for source in sources[start : start + _OPEN_AT_ONCE]]
-        for name, array in total.items():
-            accumulate = np.add if is_float(array) else np.maximum
-            for total_block, *model_blocks in blocks(array, *(model[name] for model in models)):
-                for block in model_blocks:
-                    accumulate(total_block, block, out=total_block)
+    first, *others = sources.tolist()
+    total = {name: np.empty(shape, dtype) for name, dtype, shape in layout.entries}
+    for name, array in total.items():
+        accumulate, scratch = np.add if is_float(array) else np.maximum, np.empty(BLOCK, array.dtype)
+        for index, (block,) in enumerate(blocks(array)):
+            read(first, name, index * BLOCK, block)
+            addend = scratch[: len(block)]
+            for source in others:
+                read(source, name, index * BLOCK, addend)
+                accumulate(block, addend, out=block)
     if len(sources) >= _WORTH_KEEPING:
         _kept_sum.clear()
         _kept_sum[key] = total

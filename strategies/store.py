@@ -4,6 +4,8 @@ import mmap
 import os
 import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 import xxhash
 
 from .arrays import Layout, Model
+from .mixing import BlockReader
 
 _ALIGNMENT = 64
 
@@ -49,6 +52,19 @@ class ModelFile:
             name: np.ndarray(shape, dtype, pages, lead + offset)
             for (name, dtype, shape), offset in zip(self.layout.entries, self._offsets, strict=True)
         }
+
+    @contextmanager
+    def block_reader(self) -> Iterator[BlockReader]:
+        """For a single pass over many rows, where mapping their pages can cost three times as much as copying them."""
+        offsets = {name: offset for (name, _, _), offset in zip(self.layout.entries, self._offsets, strict=True)}
+
+        def read(row: int, name: str, start: int, block: np.ndarray) -> None:
+            position = row * self._row_bytes + offsets[name] + start * block.itemsize
+            if os.preadv(file.fileno(), [block.data], position) != block.nbytes:
+                raise DamagedStoreError(f"{self.path} ends within model {row}")
+
+        with open(self.path, "rb", buffering=0) as file:
+            yield read
 
 
 class Generation(ModelFile):

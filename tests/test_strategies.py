@@ -277,3 +277,24 @@ def test_a_silent_client_does_not_use_up_the_time_of_those_behind_the_window():
     strategy = FedAvg(20)
     strategy.start(WindowedGrid(FakeGrid(Clients(faults={(1, 1): "silence"}), 20), 3), zeros(), 1, timeout=3)
     assert list(strategy.training.failures) == [1]
+
+
+@pytest.mark.parametrize("shares_disk", [False, True])
+def test_gossip_mixes_large_arrays_scalars_and_counters(shares_disk):
+    large, starts = np.random.default_rng(0).normal(size=(4, 300, 500)).astype(np.float32), {}
+
+    def client_app(message, context):
+        client, reply = context.node_config["partition-id"], ReplyWriter(message.content)
+        starts[client] = starting_model(message.content)
+        reply.add(
+            0, MetricRecord(), {"a": large[client], "b": np.array(1.0 * client), "n": np.array([client, -client])}
+        )
+        return Message(reply.content, reply_to=message)
+
+    fleet = Fleet(4)
+    fleet.shares_disk = shares_disk
+    first = to_record({"a": large[0], "b": np.array(0.0), "n": np.array([0, 0])})
+    Gossip(build("star", 4), fleet).start(FakeGrid(client_app, 4), first, 2)
+    np.testing.assert_allclose(starts[0]["a"], large.mean(axis=0), atol=1e-6)
+    np.testing.assert_allclose(starts[2]["a"], 0.25 * large[0] + 0.75 * large[2], atol=1e-6)
+    assert (starts[2]["b"].tolist(), starts[2]["n"].tolist()) == (1.5, [2, 0])
