@@ -1,6 +1,5 @@
 """Configs as people keep and type them: presets, TOML files and KEY=VALUE settings."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -11,6 +10,7 @@ from typing import Any
 
 from fedflower.config import DEVICE_DATA, FIELDS, Config, canonical_key
 from fedflower.errors import InputError, did_you_mean
+from fedflower.text import decode_text
 
 MAX_FILE_BYTES = 16 * 2**20
 _INPUT_KEYS = ("dataset", "topology", "init-weights")
@@ -69,7 +69,7 @@ def find_file(source: str | Path, presets: Path) -> Path:
 def read_toml(file: Path) -> dict[str, Any]:
     if file.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{file} is larger than {MAX_FILE_BYTES // 2**20} MiB, so it is not a config.")
-    text = re.sub(r"\r\n?", "\n", _decode(file.read_bytes()))
+    text = re.sub(r"\r\n?", "\n", decode_text(file.read_bytes()))
     # Text pasted from a web page can have no-break spaces, which nobody can see, around its `=`.
     text = re.sub(r"(?m)^[^=\n]*=[^\S\n]*", lambda start: start[0].replace("\xa0", " "), text)
     try:
@@ -122,15 +122,6 @@ def _is_built_in(key: str, value: str) -> bool:
 
         return canonical_key(value) in KINDS
     return key == "dataset" and canonical_key(value) in ("digits", "cifar10", DEVICE_DATA)
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
 
 
 def _typed(key: str, text: str) -> Any:

@@ -7,7 +7,7 @@ import pytest
 from tests.conftest import ROOT
 
 LAYERS = [
-    {"errors", "seeds", "machine", "announcements", "topologies", "strategies", "configs"},
+    {"errors", "seeds", "text", "machine", "announcements", "topologies", "strategies", "configs"},
     {"config", "plugins"},
     {"config_files", "graphs", "theory", "job", "runs", "data", "fleet"},
     {"models", "inputs"},

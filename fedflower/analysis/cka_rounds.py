@@ -9,13 +9,14 @@ import psutil
 import torch
 
 from fedflower.analysis.cka_estimator import MIN_BATCH, check_batch_size, defined_mean, same_layer_cka
-from fedflower.analysis.run_data import analysis_device, as_run, model_inputs, testing_images
+from fedflower.analysis.run_data import as_run, model_inputs, testing_images
 from fedflower.config import Scalar
 from fedflower.errors import InputError
 from fedflower.models.stored import load_model
 from fedflower.runs.folder import kept_model_file
 from fedflower.runs.reader import Run
 from fedflower.seeds import generator
+from fedflower.training.device import scoring_device
 
 _IMAGES_PER_CLASS = 5
 _LARGEST_DEFAULT_BATCH = 128
@@ -77,7 +78,7 @@ def compare_kept_models(
     run = as_run(run)
     wanted = _wanted_clients(run, clients)
     present = _clients_by_round(run, rounds, wanted)
-    device = analysis_device(run)
+    device = scoring_device(run.config)
     _check_memory(run, present, device)
     split = testing_images(run, dataset, settings)
     rows = balanced_batches(split.labels, batches, batch_size)

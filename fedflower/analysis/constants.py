@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fedflower.analysis.run_data import analysis_device, model_inputs, own_dataset
+from fedflower.analysis.run_data import model_inputs, own_dataset
 from fedflower.errors import InputError
 from fedflower.models.stored import load_model
 from fedflower.runs.folder import kept_model_file
 from fedflower.runs.reader import Run, load_run
 from fedflower.seeds import generator
 from fedflower.theory import Constants
+from fedflower.training.device import scoring_device
 
 _CLIENTS = 4
 _POWER_ITERATIONS = 20
@@ -45,7 +46,7 @@ def estimate_constants(folder: Path) -> Constants:
     Where the product is not below 1, they do not cover the run: they describe one with a smaller step.
     """
     run = load_run(folder)
-    labelled, device = own_dataset(run, _REMEDY).train, analysis_device(run)
+    labelled, device = own_dataset(run, _REMEDY).train, scoring_device(run.config)
     holdings = [np.array(rows) for rows in run.partition or () if rows]
     if not holdings:
         raise InputError(f"{run.path} has no partition.json, so its clients' images are unknown. {_REMEDY}")

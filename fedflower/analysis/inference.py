@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from fedflower.analysis.run_data import analysis_device, as_run, model_inputs, testing_images
+from fedflower.analysis.run_data import as_run, model_inputs, testing_images
 from fedflower.config import Scalar
 from fedflower.data.batches import to_tensor
 from fedflower.data.decode import read_image
@@ -17,6 +17,7 @@ from fedflower.data.files import IMAGE_SUFFIXES, list_folder
 from fedflower.errors import InputError
 from fedflower.models.stored import load_model, preprocessor
 from fedflower.runs.reader import Run
+from fedflower.training.device import scoring_device
 from fedflower.training.scoring import fixed_sample
 
 _FILES_AT_ONCE = 16
@@ -77,7 +78,7 @@ def evaluate(
     `settings` are the config keys that say how to read it, such as `label-column`. No file is written.
     """
     run = as_run(run)
-    device = analysis_device(run)
+    device = scoring_device(run.config)
     model = load_model(run).to(device)
     split = testing_images(run, dataset, settings)
     rows = fixed_sample(np.arange(len(split)), run.config.eval_samples if dataset is None else 0)
@@ -102,7 +103,7 @@ def predict(
         raise InputError(f"--top {top} would show no class. Use at least 1.")
     run = as_run(run)
     files = _image_files([images] if isinstance(images, str | Path) else images)
-    device, classes = analysis_device(run), run.info["classes"]
+    device, classes = scoring_device(run.config), run.info["classes"]
     model, preprocess = load_model(run).to(device), preprocessor(run)
     found: dict[Path, Prediction] = {}
     for start in range(0, len(files), _FILES_AT_ONCE):

@@ -12,18 +12,12 @@ from fedflower.errors import InputError
 from fedflower.models.stored import preprocessor
 from fedflower.runs.reader import Run, load_run
 from fedflower.training.client_data import ClientData
-from fedflower.training.device import training_device
 
 READING_KEYS = ("image-column", "label-column", "partition", "skip-unreadable")
 
 
 def as_run(run: Run | str | Path) -> Run:
     return run if isinstance(run, Run) else load_run(run)
-
-
-def analysis_device(run: Run) -> torch.device:
-    """A run that needed a GPU can still be examined on a machine without one."""
-    return training_device(run.config if run.config.device == "cpu" else run.config.replace(device="auto"))
 
 
 def own_dataset(run: Run, remedy: str) -> Dataset:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedflower.cli.options import DatasetOption, JsonOption, ReadingOption, RunArgument
+from fedflower.text import printable
 
 if TYPE_CHECKING:
     from fedflower.analysis.inference import Evaluation
@@ -69,16 +70,12 @@ def predict(
         print(json.dumps(lines, indent=2))
     for prediction in predictions:
         if prediction.error:
-            print(_printable(f"Error: {prediction.error}"), file=sys.stderr)
+            print(printable(f"Error: {prediction.error}"), file=sys.stderr)
         elif not as_json:
             likeliest = ", ".join(f"{name} ({share:.1%})" for name, share in prediction.probabilities.items())
-            print(_printable(f"{prediction.file}: {likeliest}"))
+            print(printable(f"{prediction.file}: {likeliest}"))
     if any(prediction.error for prediction in predictions):
         raise typer.Exit(2)
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def _print_evaluation(evaluation: "Evaluation") -> None:
@@ -105,7 +102,7 @@ def _print_evaluation(evaluation: "Evaluation") -> None:
         return table
 
     console = Console(markup=False, highlight=False, emoji=False)
-    scored = f"{len(evaluation.labels):,} images of {_printable(evaluation.dataset)}"
+    scored = f"{len(evaluation.labels):,} images of {printable(evaluation.dataset)}"
     console.print(f"Accuracy {evaluation.accuracy:.2%} and loss {evaluation.loss:.4f}, on {scored}.", soft_wrap=True)
     console.print(table_of(["Weakest classes" if is_long else "Class", "Images", "Accuracy"], per_class))
     if not is_long:

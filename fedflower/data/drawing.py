@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedflower.text import printable
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -46,5 +48,4 @@ def draw_label_counts(axes: "Axes", counts: np.ndarray, classes: Sequence[str]) 
 
 def shorten(name: str) -> str:
     """A user's name, fit for one line of a figure or a terminal."""
-    printable = "".join(character if character.isprintable() else "?" for character in name)
-    return printable if len(printable) <= _MAX_NAME_LENGTH else printable[: _MAX_NAME_LENGTH - 3] + "..."
+    return printable(name if len(name) <= _MAX_NAME_LENGTH else name[: _MAX_NAME_LENGTH - 3] + "...")

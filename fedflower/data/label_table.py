@@ -1,6 +1,5 @@
 """Reads a CSV of file, label and optionally client and split, as a person or a spreadsheet saves it."""
 
-import codecs
 import csv
 import io
 import os
@@ -15,6 +14,7 @@ from fedflower.data import names
 from fedflower.data.files import IMAGE_SUFFIXES
 from fedflower.data.source import ImageFile
 from fedflower.errors import InputError
+from fedflower.text import decode_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 MAX_TABLE_BYTES = 2**30
@@ -68,14 +68,7 @@ def read_label_table(table: Path, config: Config) -> list[ImageFile]:
 def _read_text(table: Path) -> str:
     if table.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(f"{table} is larger than {MAX_TABLE_BYTES // 2**30} GiB, which is the limit. Use Parquet.")
-    content = table.read_bytes()
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
+    text = decode_text(table.read_bytes())
     if "\0" in text:
         raise InputError(f"{table} is not a text file. Save it as CSV, in UTF-8.")
     return text.rstrip("\x1a")

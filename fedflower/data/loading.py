@@ -9,6 +9,7 @@ from fedflower.data import cache
 from fedflower.data.dataset import Dataset, fingerprint_of
 from fedflower.data.origins import Origin, find_origin
 from fedflower.errors import InputError, RunError
+from fedflower.text import counted
 
 _LISTED_IMAGES = 50
 
@@ -63,5 +64,6 @@ def _list_unreadable(images: list[str]) -> str:
     if len(images) > len(lines):
         lines.append(f"and {len(images) - len(lines):,} more")
     listed = "".join(f"\n  {line}" for line in lines)
-    count = "1 image" if len(images) == 1 else f"{len(images):,} images"
-    return f"{count} cannot be read:{listed}\nMend or remove them, or set skip-unreadable = true."
+    return (
+        f"{counted(len(images), 'image')} cannot be read:{listed}\nMend or remove them, or set skip-unreadable = true."
+    )

@@ -8,6 +8,7 @@ from fedflower.config import Config
 from fedflower.data.dataset import Dataset
 from fedflower.errors import InputError
 from fedflower.seeds import generator
+from fedflower.text import counted
 
 MAX_DEALT_ROWS = 100_000_000
 
@@ -42,19 +43,15 @@ def describe_split(rows: Sequence[np.ndarray]) -> str:
     """For example: `100 clients, 500 images each; 45,757 distinct images of 50,000 dealt; no client is empty`."""
     sizes = np.array([len(held) for held in rows])
     smallest, largest, empty = sizes.min(), sizes.max(), np.count_nonzero(sizes == 0)
-    spread = _count(largest, "image") + " each"
+    spread = counted(int(largest), "image") + " each"
     if smallest < largest:
         spread = f"{smallest:,} to {spread} (median {np.median(sizes):,.0f})"
     distinct = np.count_nonzero(np.bincount(np.concatenate(rows).astype(np.int64)))
     emptiness = "no client is" if not empty else "1 client is" if empty == 1 else f"{empty:,} clients are"
     return (
-        f"{_count(len(rows), 'client')}, {spread}; "
-        f"{_count(distinct, 'distinct image')} of {sizes.sum():,} dealt; {emptiness} empty"
+        f"{counted(len(rows), 'client')}, {spread}; "
+        f"{counted(int(distinct), 'distinct image')} of {sizes.sum():,} dealt; {emptiness} empty"
     )
-
-
-def _count(number: int | np.integer, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 class _Pools:

@@ -16,6 +16,8 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
+from fedflower.text import printable
+
 INK, MUTED, RULE = "#1d2733", "#5b6775", "#e3e7ec"
 BLUE, ORANGE = "#1f5fa8", "#d9641e"
 # Told apart under the common colour blindnesses.
@@ -79,8 +81,7 @@ def colours(number: int) -> list[str]:
 
 
 def wrapped(text: str, width: int = _LINE_CHARACTERS) -> str:
-    printable = "".join(character if character.isprintable() else "?" for character in text)
-    return textwrap.fill(printable, width, max_lines=3, placeholder="…", break_on_hyphens=False)
+    return textwrap.fill(printable(text), width, max_lines=3, placeholder="…", break_on_hyphens=False)
 
 
 def render(axes: Axes) -> Image.Image:

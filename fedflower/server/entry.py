@@ -29,7 +29,7 @@ from fedflower.server.recorder import Recorder
 from fedflower.server.roster import Roster
 from fedflower.server.strategy import build_strategy
 from fedflower.strategies import DamagedStoreError, Layout, QuorumError, from_record, to_record
-from fedflower.training.device import keep_freed_memory, training_device
+from fedflower.training.device import keep_freed_memory, scoring_device
 
 
 def carry_out(grid: Grid, settings: Mapping[str, Any]) -> None:
@@ -40,7 +40,7 @@ def carry_out(grid: Grid, settings: Mapping[str, Any]) -> None:
             _resume(grid, settings)
         return
     inputs = Inputs.load(Config.parse(settings))
-    device = _server_device(inputs.config)
+    device = scoring_device(inputs.config).type
     experiment = Experiment.prepare(inputs, inputs.classes, device) if inputs.classes else None
     folder = new_folder(inputs.config)
     with locked(folder):
@@ -60,7 +60,7 @@ def _resume(grid: Grid, settings: Mapping[str, Any]) -> None:
     if resumption.is_complete:
         announce(Topic.RESULT, f"All {checkpoint.round} rounds were already finished.")
         return
-    experiment = reopen(resumption, _server_device(resumption.config))
+    experiment = reopen(resumption, scoring_device(resumption.config).type)
     roster = Roster(experiment.inputs, run.path / LOCK_FILE, experiment.classes, checkpoint.device_fingerprints)
     roster.assemble(grid)
     resumption.check_place(simulated=roster.simulation is not None)
@@ -116,11 +116,6 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
     if not config.keep_checkpoint:
         shutil.rmtree(checkpoint_folder(folder))
     conclude(load_run(folder), time.perf_counter() - began)
-
-
-def _server_device(config: Config) -> str:
-    """`device = cuda` binds the clients. The server only evaluates, on a GPU if it has one."""
-    return training_device(config.replace(device="cpu" if config.device == "cpu" else "auto")).type
 
 
 def _job(run: Run) -> Job:

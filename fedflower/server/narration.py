@@ -11,12 +11,13 @@ from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.reader import Run
 from fedflower.server.roster import Roster
 from fedflower.strategies import DROPPED_OUT, QuorumError
+from fedflower.text import counted
 
 
 def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> None:
     config, inputs, simulation = experiment.config, experiment.inputs, roster.simulation
     mode = f"gossip on {inputs.topology.name}" if inputs.topology else config.strategy
-    hosts = _counted(simulation.workers, "worker") if simulation else _counted(len(roster.hosts), "device")
+    hosts = counted(simulation.workers, "worker") if simulation else counted(len(roster.hosts), "device")
     rule = "" if config.local_rule == "plain" else f" and {config.local_rule}"
     notes = [f"Training {config.model} with {mode}{rule}, on {hosts}."]
     if inputs.dataset and not any(roster.fingerprints.values()):
@@ -29,7 +30,7 @@ def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) ->
     if config.fast_path and not experiment.network.fast:
         notes.append("The fast path is off, since it would not be exact for this model or rule.")
     if simulation and simulation.gpu_ids:
-        notes.append(f"The workers share {_counted(simulation.cluster_gpus, 'GPU')}.")
+        notes.append(f"The workers share {counted(int(simulation.cluster_gpus), 'GPU')}.")
     elif simulation and simulation.cluster_gpus and config.device != "cpu":
         notes.append(
             "There is a GPU, but Flower gave the clients none. Add: "
@@ -42,10 +43,6 @@ def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) ->
             notes.append("The cosine schedule stretches to the new length, so the learning rate rises again.")
     announce(Topic.NOTE, "\n".join(notes))
     announce(Topic.ROUND, f"{checkpoint.round}/{config.num_server_rounds} starting")
-
-
-def _counted(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
 
 
 def verdict(error: BaseException, folder: Path) -> tuple[str, str]:

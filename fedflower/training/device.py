@@ -25,6 +25,11 @@ def training_device(config: Config) -> torch.device:
     return torch.device("cuda")
 
 
+def scoring_device(config: Config) -> torch.device:
+    """`device = cuda` binds only the clients. Whoever just runs a model uses a GPU if there is one."""
+    return training_device(config if config.device == "cpu" else config.replace(device="auto"))
+
+
 def keep_freed_memory() -> None:
     """glibc hands large blocks back to the system after each step, and faulting them in again is slow."""
     if platform.libc_ver()[0] == "glibc":
