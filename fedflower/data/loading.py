@@ -64,6 +64,5 @@ def _list_unreadable(images: list[str]) -> str:
     if len(images) > len(lines):
         lines.append(f"and {len(images) - len(lines):,} more")
     listed = "".join(f"\n  {line}" for line in lines)
-    return (
-        f"{counted(len(images), 'image')} cannot be read:{listed}\nMend or remove them, or set skip-unreadable = true."
-    )
+    count = counted(len(images), "image")
+    return f"{count} cannot be read:{listed}\nMend or remove them, or set skip-unreadable = true."
