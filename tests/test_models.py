@@ -12,7 +12,9 @@ from fedflower.config import Config
 from fedflower.errors import InputError
 from fedflower.experiment import Experiment
 from fedflower.inputs import Inputs
+from fedflower.models import matmul
 from fedflower.models.architectures import Architecture
+from fedflower.models.lenet import LeNet
 from fedflower.models.network import Network
 from fedflower.models.tap_conv import TapConv
 from tests.real_flower import environment, fedflower
@@ -135,3 +137,26 @@ def test_weights_that_cannot_be_downloaded_are_refused(tmp_path):
     assert done.returncode == 2
     assert "Cannot download timm/vit_small_patch16_224.augreg_in1k" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("size", [8, 32, 64])
+def test_widening_lenet_changes_no_output_or_gradient(size):
+    torch.manual_seed(0)
+    model, images = LeNet(10, size).double().train(), torch.randn(3, 3, size, size, dtype=torch.float64)
+    results = []
+    for layout in (torch.contiguous_format, torch.channels_last):
+        logits = model(images.contiguous(memory_format=layout))
+        results.append([logits, *torch.autograd.grad(logits.square().sum(), list(model.parameters()))])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.skipif(not matmul._HAS_ONEDNN, reason="this PyTorch has no oneDNN")
+def test_onednn_products_equal_the_default_ones_on_any_processor(monkeypatch):
+    monkeypatch.setattr(matmul, "PREFERS_ONEDNN", True)
+    torch.manual_seed(0)
+    operands = [torch.randn(shape, requires_grad=True) for shape in ((5, 12), (7, 12))]
+    results = []
+    for linear in (matmul.linear, torch.nn.functional.linear):
+        outputs = linear(*operands)
+        results.append([outputs, *torch.autograd.grad(outputs.square().sum(), operands)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -1,5 +1,9 @@
 """The `cnn` model."""
 
+from collections.abc import Callable
+from functools import partial
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -25,7 +29,16 @@ class LeNet(nn.Module):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
 
     def forward(self, images: Tensor) -> Tensor:
+        is_fast = self.training and images.is_contiguous(memory_format=torch.channels_last)
+        first, second = self._widened_convolutions() if is_fast else (self.conv1, self.conv2)
         # Pooling first gives the same result, and leaves ReLU a quarter of the work.
-        maps = functional.max_pool2d(self.conv1(images), 2).relu()
-        maps = functional.max_pool2d(self.conv2(maps), 2).relu()
+        maps = functional.max_pool2d(first(images), 2).relu()
+        maps = functional.max_pool2d(second(maps), 2).relu()
         return self.head(self.fc2(self.fc1(self.shrink(maps).flatten(1)).relu()).relu())
+
+    def _widened_convolutions(self) -> list[Callable[[Tensor], Tensor]]:
+        """With two channels of zeros between them: eight floats fill a vector register, and six do not."""
+        assert self.conv1.bias is not None
+        first = functional.pad(self.conv1.weight, (0, 0, 0, 0, 0, 0, 0, 2)), functional.pad(self.conv1.bias, (0, 2))
+        second = functional.pad(self.conv2.weight, (0, 0, 0, 0, 0, 2)), self.conv2.bias
+        return [partial(functional.conv2d, weight=w, bias=b, padding=self.conv1.padding) for w, b in (first, second)]

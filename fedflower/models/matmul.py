@@ -1,4 +1,7 @@
-"""Matrix products through oneDNN, which on AMD processors is up to twice as fast as PyTorch's default BLAS."""
+"""Matrix products through oneDNN where the processor has AVX-512, which PyTorch's default BLAS leaves unused on AMD.
+
+Without AVX-512, the default is the faster one.
+"""
 
 from typing import Any
 
@@ -6,10 +9,12 @@ import torch
 from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+PREFERS_ONEDNN = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _suits_onednn(tensor: Tensor) -> bool:
-    return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_plain_float = tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return PREFERS_ONEDNN and tensor.is_cpu and is_plain_float
 
 
 def times_transposed(left: Tensor, right: Tensor) -> Tensor:
