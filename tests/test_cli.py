@@ -142,3 +142,7 @@ def test_every_command_has_an_example():
     commands = typer.main.get_command(app).commands
     for name, command in (commands | commands["fleet"].commands).items():
         assert re.search(rf"Examples?:.*fedflower (fleet )?{name}", command.help, re.DOTALL), name
+
+
+def test_help_explains_arguments():
+    assert re.search(r"DIR +A run folder", fedflower("predict", "--help").stdout)
