@@ -1,7 +1,7 @@
 """python -m benchmarks [CASE...] [--dataset PATH] [--turns N]"""
 
 import argparse
-from collections.abc import Callable
+from collections import defaultdict
 from statistics import median
 
 from benchmarks import contenders, flop_limit
@@ -9,6 +9,8 @@ from benchmarks.contenders import Measurement
 from fedflower import machine
 from fedflower.config import Config
 from fedflower.data import load_dataset
+
+stock_threads = sorted({1, min(2, machine.cores())})
 
 
 def describe(name: str, found: Measurement) -> None:
@@ -30,28 +32,28 @@ def split_round(config: Config, found: Measurement) -> None:
 
 
 def race(config: Config, turns: int, with_stock: bool = True) -> None:
-    entrants: dict[str, Callable[[], Measurement]] = {
-        "fedflower": lambda: contenders.fedflower(config),
-        "plain loop": lambda: contenders.plain_loop(config),
-    }
-    for threads in sorted({1, min(2, machine.cores())}) if with_stock else ():
-        entrants[f"stock Flower, {threads} per worker"] = lambda threads=threads: contenders.stock_flower(
-            config, threads
-        )
-    seconds: dict[str, list[float]] = {name: [] for name in entrants}
+    seconds: dict[str, list[float]] = defaultdict(list)
     for _ in range(turns):
-        for name, measure in list(entrants.items()):
-            describe(name, found := measure())
-            seconds[name] += found.seconds
-            if name == "fedflower":
-                split_round(config, found)
-        # Only stock Flower's best worker setting goes on.
-        for slower in sorted((name for name in entrants if "stock" in name), key=lambda name: median(seconds[name]))[
-            1:
-        ]:
-            del entrants[slower]
-    for name in list(entrants)[1:]:
-        print(f"  fedflower is {median(seconds[name]) / median(seconds['fedflower']):.2f}x as fast as {name}")
+        describe("fedflower", found := contenders.fedflower(config))
+        split_round(config, found)
+        seconds["fedflower"] += found.seconds
+        describe("plain loop", found := contenders.plain_loop(config))
+        seconds["the plain loop"] += found.seconds
+        if with_stock:
+            seconds["stock Flower"] += stock_at_its_best(config).seconds
+    ours = median(seconds.pop("fedflower"))
+    for name, theirs in seconds.items():
+        print(f"  fedflower is {median(theirs) / ours:.2f}x as fast as {name}")
+
+
+def stock_at_its_best(config: Config) -> Measurement:
+    """The first call tries each number of threads per worker, and later ones keep to the fastest."""
+    found = {}
+    for threads in stock_threads:
+        found[threads] = contenders.stock_flower(config, threads)
+        describe(f"stock Flower, {threads} per worker", found[threads])
+    stock_threads[:] = [min(found, key=lambda threads: median(found[threads].seconds))]
+    return found[stock_threads[0]]
 
 
 def fedavg(base: Config, turns: int) -> None:

@@ -1,6 +1,7 @@
 """The ClientApp. Flower also imports this in processes that never train, so torch is imported late."""
 
 import sys
+from typing import Any
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -37,7 +38,9 @@ def _let_ray_restart_dead_workers() -> None:
     if "flwr.simulation.app" in sys.modules:
         from flwr.simulation.ray_transport.ray_actor import ClientAppActor
 
-        ClientAppActor._default_options.update(max_restarts=-1, max_task_retries=1)  # type: ignore[attr-defined]
+        actor: Any = ClientAppActor
+        actor._default_options.update(max_restarts=-1, max_task_retries=1)
+        actor.__ray_metadata__.method_meta.max_task_retries["terminate"] = 0  # or Ray warns at every shutdown
 
 
 _let_ray_restart_dead_workers()
