@@ -1,10 +1,13 @@
 """Who may host which client, and what a device with its own data gives away."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from fedflower import client_app
 from fedflower.errors import InputError, RunError
 from fedflower.runs.reader import load_run
+from fedflower.server import roster
 from fedflower.server.entry import carry_out
 from tests.fake_grid import FIRST_NODE, FakeGrid
 from tests.real_flower import SMALL
@@ -92,3 +95,14 @@ def test_a_refused_latecomer_never_displaces_a_device(tmp_path):
     grid = FakeGrid(stumbles, 3)
     carry_out(grid, settings_in(tmp_path))
     assert [line["failed_clients"] for line in load_run(tmp_path).metrics] == [[0], [], [], []]
+
+
+@pytest.mark.parametrize(
+    ("has_ray", "awaited"), [(True, "Ray's workers"), (False, "devices with partition-id 0, 1, 2")]
+)
+def test_a_long_wait_says_what_it_is_for(tmp_path, monkeypatch, capsys, has_ray, awaited):
+    monkeypatch.setattr(roster, "_REMIND_SECONDS", 0)
+    monkeypatch.setattr(roster, "sys", SimpleNamespace(modules={"ray"} if has_ray else set()))
+    with pytest.raises(RunError):
+        carry_out(FakeGrid(client_app.app, 0), settings_in(tmp_path))
+    assert f"Waiting for {awaited}." in capsys.readouterr().out

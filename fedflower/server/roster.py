@@ -58,7 +58,8 @@ class Roster:
                 self._go_on_without_the_rest()
                 break
             if now - reminded > _REMIND_SECONDS and not self.simulation:
-                announce(Topic.NOTE, f"Waiting for devices with partition-id {self._absent()}.")
+                awaited = "Ray's workers" if self._seems_simulated() else f"devices with partition-id {self._absent()}"
+                announce(Topic.NOTE, f"Waiting for {awaited}.")
                 reminded = now
             time.sleep(0.02 if now - began < 5 or self.simulation else 0.2)
         hosts = (self.reports[node] for _, node in sorted(self.hosts.items()))
@@ -84,6 +85,10 @@ class Roster:
                 if self._objection(self.reports[node]):
                     del self.reports[node]  # so that it is asked again, in case it has been mended
 
+    def _seems_simulated(self) -> bool:
+        """Until a node has answered, the only sign is that Flower loaded Ray."""
+        return bool(self.simulation) if self.reports else "ray" in sys.modules
+
     def _is_complete(self) -> bool:
         if simulation := self.simulation:
             return len(self.reports) == simulation.simulated_nodes
@@ -108,7 +113,7 @@ class Roster:
             node = self._questions.pop(reply.metadata.reply_to_message_id)
             if reply.has_error():
                 cause = f"Node {node} could not answer: {str(reply.error.reason).strip()[-300:]!r}"
-                if node in self._erred and "ray" in sys.modules:
+                if node in self._erred and self._seems_simulated():
                     raise RunError(cause)  # a device may be mended while we wait, but a simulated node will not
                 announce(Topic.NOTE, cause)
                 if node not in self._erred:
