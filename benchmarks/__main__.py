@@ -78,7 +78,7 @@ def overhead(base: Config, turns: int) -> None:
 def memory(base: Config, turns: int) -> None:
     """The same fleet on each graph, with a single step per client, so that several rounds are affordable."""
     config = base.replace(
-        strategy="gossip", num_clients=500, samples_per_client=40, local_epochs=1, num_server_rounds=3
+        strategy="gossip", num_clients=500, samples_per_client=10, local_epochs=1, num_server_rounds=3
     )
     for topology in ("ring", "exp", "star", "full"):
         describe(topology, found := contenders.fedflower(config.replace(topology=topology)))
