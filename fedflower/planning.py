@@ -20,7 +20,7 @@ from fedflower.strategies import sample_size
 from fedflower.training.device import keep_freed_memory, training_device
 from fedflower.training.worker import Task, Worker
 
-# Measured, with docs/performance.md's method: memory that no model adds to.
+# Memory that no model adds to, counted as in benchmarks/memory.py.
 _FLOWER_AND_RAY_BYTES = 1.5e9
 _IDLE_WORKER_BYTES = 0.5e9
 _MOST_WORKERS_PER_GPU = 8
