@@ -6,7 +6,7 @@ from statistics import median
 
 from benchmarks import contenders, flop_limit
 from benchmarks.contenders import Measurement
-from fedflower import machine
+from fedflower.base import machine
 from fedflower.config import Config
 from fedflower.data import load_dataset
 

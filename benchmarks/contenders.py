@@ -14,9 +14,9 @@ import numpy as np
 import tomli_w
 
 from benchmarks.memory import MemoryWatch
-from fedflower import machine
+from fedflower.base import machine
 from fedflower.config import Config
-from fedflower.inputs import Inputs
+from fedflower.experiment.inputs import Inputs
 from fedflower.launch.superlink import private_superlink
 from fedflower.runs.reader import read_metrics
 

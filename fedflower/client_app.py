@@ -12,10 +12,10 @@ app = ClientApp()
 @app.query()
 def query(message: Message, context: Context) -> Message:
     from fedflower.client.node import describe
-    from fedflower.job import Census
+    from fedflower.protocol.nodes import NodeQuery
 
-    census = Census.model_validate_json(str(message.content["config"]["census"]))
-    report = describe(context.node_config, census)
+    asked = NodeQuery.model_validate_json(str(message.content["config"]["query"]))
+    report = describe(context.node_config, asked)
     return Message(RecordDict({"config": ConfigRecord({"report": report.model_dump_json()})}), reply_to=message)
 
 

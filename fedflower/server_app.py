@@ -11,8 +11,8 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedflower.announcements import Topic, announce
-from fedflower.errors import InputError, RunError
+from fedflower.base.errors import InputError, RunError
+from fedflower.protocol.events import Topic, announce
 
 app = ServerApp()
 
@@ -40,9 +40,9 @@ def _attempt(grid: Grid, settings: Mapping[str, Any]) -> str:
     """Returns the error's message, or nothing."""
     error = ""
     try:
-        from fedflower.server.entry import carry_out
+        from fedflower.server.run import run_on_grid
 
-        carry_out(grid, settings)
+        run_on_grid(grid, settings)
     except (InputError, RunError) as expected:
         error = str(expected)
     except Exception as unexpected:

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedflower.errors import InputError, did_you_mean
+from fedflower.base.errors import InputError, did_you_mean
 
 MIN_BATCH = 4
 

@@ -10,12 +10,12 @@ import torch
 
 from fedflower.analysis.cka_estimator import MIN_BATCH, check_batch_size, defined_mean, same_layer_cka
 from fedflower.analysis.run_data import as_run, model_inputs, testing_images
+from fedflower.base.errors import InputError
+from fedflower.base.seeds import generator
 from fedflower.config import Scalar
-from fedflower.errors import InputError
 from fedflower.models.stored import load_model
 from fedflower.runs.folder import kept_model_file
 from fedflower.runs.reader import Run
-from fedflower.seeds import generator
 from fedflower.training.device import scoring_device
 
 _IMAGES_PER_CLASS = 5

@@ -15,11 +15,11 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedflower.analysis.run_data import model_inputs, own_dataset
-from fedflower.errors import InputError
+from fedflower.base.errors import InputError
+from fedflower.base.seeds import generator
 from fedflower.models.stored import load_model
 from fedflower.runs.folder import kept_model_file
 from fedflower.runs.reader import Run, load_run
-from fedflower.seeds import generator
 from fedflower.theory import Constants
 from fedflower.training.device import scoring_device
 

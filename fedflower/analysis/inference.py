@@ -10,11 +10,11 @@ import torch
 from torch.nn import functional
 
 from fedflower.analysis.run_data import as_run, model_inputs, testing_images
+from fedflower.base.errors import InputError
 from fedflower.config import Scalar
 from fedflower.data.batches import to_tensor
 from fedflower.data.decode import read_image
 from fedflower.data.files import IMAGE_SUFFIXES, list_folder
-from fedflower.errors import InputError
 from fedflower.models.stored import load_model, preprocessor
 from fedflower.runs.reader import Run
 from fedflower.training.device import scoring_device

@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from fedflower.data.drawing import shorten
+from fedflower.base.text import shorten
 from fedflower.report.table import Cell, Column, Table
 from fedflower.runs.atomic import write_bytes
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedflower.base.errors import InputError
 from fedflower.config import DEVICE_DATA, Config, Scalar, canonical_key
 from fedflower.data import Dataset, Split, load_dataset, relabel
-from fedflower.errors import InputError
 from fedflower.models.stored import preprocessor
 from fedflower.runs.reader import Run, load_run
 from fedflower.training.client_data import ClientData

@@ -5,8 +5,8 @@ import sys
 
 import typer
 
+from fedflower.base.errors import InputError, RunError
 from fedflower.cli import advise, cka, evaluate, fleet, keys, partition, plan, report, run, studies, topology
-from fedflower.errors import InputError, RunError
 
 # Otherwise typer escapes brackets for rich even in plain help, and prints the backslashes.
 typer.core.HAS_RICH = False

@@ -39,7 +39,7 @@ def cka(
     from rich.progress import Progress
 
     from fedflower.config import parse_ranges
-    from fedflower.config_files import parse_settings
+    from fedflower.config.files import parse_settings
     from fedflower.runs.reader import load_run
 
     run = load_run(folder)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedflower.base.text import printable
 from fedflower.cli.options import DatasetOption, JsonOption, ReadingOption, RunArgument
-from fedflower.text import printable
 
 if TYPE_CHECKING:
     from fedflower.analysis.inference import Evaluation
@@ -28,7 +28,7 @@ def evaluate(
     Example:
       fedflower evaluate runs/first --dataset ~/new-photos
     """
-    from fedflower.config_files import parse_settings
+    from fedflower.config.files import parse_settings
     from fedflower.runs.reader import load_run
 
     run = load_run(folder)
@@ -84,7 +84,7 @@ def _print_evaluation(evaluation: "Evaluation") -> None:
     from rich.measure import Measurement
     from rich.table import Column, Table
 
-    from fedflower.data.drawing import shorten
+    from fedflower.base.text import shorten
 
     classes, images, accuracy = evaluation.classes, evaluation.class_images, evaluation.class_accuracy
     is_long = len(classes) > _LISTED_CLASSES

@@ -49,11 +49,11 @@ def init(
     Example:
       fedflower fleet init my-fleet --host 10.0.0.5 --names north,south,east --dataset /srv/images
     """
-    from fedflower.fleet import Fleet, make_devices, write_fleet
+    from fedflower.fleet import FleetSpec, make_devices, write_fleet
     from fedflower.fleet.steps import render_steps
 
     device_names = None if names is None else [name.strip() for name in names.split(",")]
-    spec = Fleet(
+    spec = FleetSpec(
         host=host,
         devices=make_devices(devices, device_names, dataset),
         port=port,

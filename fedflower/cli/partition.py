@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedflower.base.errors import InputError
 from fedflower.cli.options import ConfigArgument, SetOption
-from fedflower.errors import InputError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -31,7 +31,7 @@ def partition(
     Example:
       fedflower partition --set dirichlet-alpha=0.5 --plot split.png
     """
-    from fedflower.config_files import load_config
+    from fedflower.config.files import load_config
     from fedflower.data import describe_split, label_counts, load_dataset, split_clients
 
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -77,7 +77,7 @@ def _heat_map(counts: "np.ndarray", classes: Sequence[str]) -> Iterator[str]:
     """A line per class and a column per client, for as many clients as the terminal holds."""
     from rich.cells import cell_len, set_cell_size
 
-    from fedflower.data.drawing import shorten
+    from fedflower.base.text import shorten
 
     shades = "·░▒▓█" if (sys.stdout.encoding or "").lower().startswith("utf") else " .+*#"
     names = [shorten(name) for name in classes[:_MAX_LISTED]]
@@ -94,7 +94,7 @@ def _heat_map(counts: "np.ndarray", classes: Sequence[str]) -> Iterator[str]:
 
 
 def _client_sizes(counts: "np.ndarray", clients: Sequence[str]) -> Iterator[str]:
-    from fedflower.data.drawing import shorten
+    from fedflower.base.text import shorten
 
     yield "\nClient   Images  Name"
     for client, name in enumerate(clients[:_MAX_LISTED]):
@@ -106,7 +106,7 @@ def _client_sizes(counts: "np.ndarray", clients: Sequence[str]) -> Iterator[str]
 def _save_plot(file: Path, counts: "np.ndarray", classes: Sequence[str]) -> None:
     from matplotlib.figure import Figure
 
-    from fedflower.data.drawing import draw_label_counts
+    from fedflower.report.split_drawing import draw_label_counts
 
     figure = Figure(figsize=(9, min(8, 2 + 0.25 * len(classes))), layout="constrained")
     draw_label_counts(figure.subplots(), counts, classes)

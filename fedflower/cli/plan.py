@@ -12,13 +12,13 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
     """
     from pathlib import Path
 
-    from fedflower.config_files import load_config
+    from fedflower.config.files import load_config
     from fedflower.launch.preflight import local_inputs
 
     inputs = local_inputs(load_config(config, settings))
 
-    from fedflower import planning
-    from fedflower.machine import available_memory, in_bytes, in_time
+    from fedflower.base.machine import available_memory, in_bytes, in_time
+    from fedflower.experiment import planning
 
     loaded = inputs.config
     experiment = planning.on_its_device(inputs)

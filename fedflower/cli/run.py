@@ -8,7 +8,7 @@ import typer
 from fedflower.cli.options import ConfigArgument, NodesOption, RunArgument, SetOption, SuperLinkOption
 
 if TYPE_CHECKING:
-    from fedflower.launch.progress import Outcome
+    from fedflower.launch.progress import RunOutcome
 
 
 def run(
@@ -28,8 +28,8 @@ def run(
     Example:
       fedflower run --set strategy=gossip --set topology=ring
     """
-    from fedflower.config_files import load_config
-    from fedflower.errors import InputError
+    from fedflower.base.errors import InputError
+    from fedflower.config.files import load_config
     from fedflower.launch.runner import run_one
 
     loaded = load_config(config, settings, remote=bool(superlink))
@@ -54,7 +54,7 @@ def resume(
     Example:
       fedflower resume runs/first --rounds 100
     """
-    from fedflower.config_files import parse_settings, resolve_paths
+    from fedflower.config.files import parse_settings, resolve_paths
     from fedflower.launch.runner import run_one
     from fedflower.runs.resuming import plan_resumption
 
@@ -69,5 +69,5 @@ def resume(
     _summarise(run_one(request, nodes, superlink))
 
 
-def _summarise(outcome: "Outcome") -> None:
+def _summarise(outcome: "RunOutcome") -> None:
     print(*outcome.summary, f"Run folder: {outcome.folder}", sep="\n")

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedflower.base.errors import InputError
 from fedflower.cli.options import ConfigArgument, NodesOption, SetOption, StudyOption
-from fedflower.errors import InputError
 
 if TYPE_CHECKING:
     from fedflower.runs.reader import Run
@@ -31,7 +31,7 @@ def compare(
     Example:
       fedflower compare --topologies ring,grid,exp --out studies/modes
     """
-    from fedflower.config_files import load_config
+    from fedflower.config.files import load_config
     from fedflower.studies.modes import comparison_study
 
     if not (graphs := _graphs(topologies)):
@@ -52,7 +52,7 @@ def sweep(
     Example:
       fedflower sweep cpu-participation --out studies/participation
     """
-    from fedflower.config_files import parse_settings, resolve_paths
+    from fedflower.config.files import parse_settings, resolve_paths
     from fedflower.studies.grid import read_sweep
 
     _run_and_report(read_sweep(file, resolve_paths(parse_settings(settings), Path.cwd())), out, nodes, dry_run)
@@ -75,7 +75,7 @@ def stability(
     Example:
       fedflower stability --set num-clients=20 --out studies/stability
     """
-    from fedflower.config_files import load_config
+    from fedflower.config.files import load_config
 
     loaded, graphs = load_config(config, settings), _graphs(topologies)
     try:
@@ -123,7 +123,7 @@ def _items(text: str) -> list[str]:
 
 
 def _graphs(text: str) -> list[str]:
-    from fedflower.config_files import resolve_paths
+    from fedflower.config.files import resolve_paths
 
     return [resolve_paths({"topology": item}, Path.cwd())["topology"] for item in _items(text)]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflower.errors import InputError
+from fedflower.base.errors import InputError
 
 if TYPE_CHECKING:
     from fedflower.topologies import Topology
@@ -42,8 +42,8 @@ def topology(
       fedflower topology ring --clients 100 --draw ring.png
     """
     from fedflower.config import Config
-    from fedflower.config_files import resolve_paths
-    from fedflower.graphs import topology_of
+    from fedflower.config.files import resolve_paths
+    from fedflower.experiment.graphs import topology_of
     from fedflower.theory import collapse_slope, collapse_verdict, matched_clients
     from fedflower.topologies import KINDS
 
@@ -97,7 +97,7 @@ def _read(path: str, clients: int | None) -> "Topology":
 def _save_drawing(graph: "Topology", file: Path) -> None:
     from matplotlib.figure import Figure
 
-    from fedflower.graphs import draw_topology
+    from fedflower.report.graph_drawing import draw_topology
 
     figure = Figure(figsize=(6, 6), layout="constrained")
     draw_topology(figure.subplots(), graph)

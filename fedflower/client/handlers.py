@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from flwr.app import ConfigRecord, MetricRecord, RecordDict, UserConfig
 
+from fedflower.base.errors import InputError
 from fedflower.client.deadline import DeadlineExceeded, deadline
 from fedflower.client.node import own_dataset, state_folder
 from fedflower.data import load_dataset, relabel
-from fedflower.errors import InputError
-from fedflower.job import HAS_STATE, STATE, TASK, Job
+from fedflower.experiment.worker import Task, Worker
 from fedflower.models.architectures import Architecture
 from fedflower.models.network import Network
+from fedflower.protocol.messages import HAS_STATE, STATE, TASK, Job
 from fedflower.runs.client_states import ClientStates
 from fedflower.strategies import (
     Layout,
@@ -32,7 +33,6 @@ from fedflower.strategies import (
     to_record,
 )
 from fedflower.training.device import keep_freed_memory, training_device
-from fedflower.training.worker import Task, Worker
 
 
 @lru_cache(maxsize=1)

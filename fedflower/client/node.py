@@ -7,10 +7,10 @@ from pathlib import Path
 from flwr.app import UserConfig
 
 import fedflower
+from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config import DEVICE_DATA, Config
 from fedflower.data import Dataset, load_dataset
-from fedflower.errors import InputError, did_you_mean
-from fedflower.job import Census, NodeReport
+from fedflower.protocol.nodes import NodeQuery, NodeReport
 
 _KEYS = ("partition-id", "num-partitions", "dataset", "state-dir")
 
@@ -26,17 +26,17 @@ def state_folder(node_config: UserConfig, run_id: str) -> Path:
     return Path(str(node_config.get("state-dir", default))).expanduser() / Path(run_id).name
 
 
-def describe(node_config: UserConfig, census: Census) -> NodeReport:
+def describe(node_config: UserConfig, query: NodeQuery) -> NodeReport:
     import torch
 
     report = NodeReport(version=fedflower.__version__, has_cuda=torch.cuda.is_available())
     try:
         report.partition_id = _partition_id(node_config)
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-            _describe_simulation(report, node_config, census)
-        config = Config.parse(census.settings)
+            _describe_simulation(report, node_config, query)
+        config = Config.parse(query.settings)
         if path := node_config.get("dataset"):
-            dataset = own_dataset(str(path), config, census.image_size, census.server_has_test)
+            dataset = own_dataset(str(path), config, query.image_size, query.server_has_test)
             report.own_classes, report.own_fingerprint = dataset.classes, dataset.fingerprint
         elif config.dataset == DEVICE_DATA:
             raise InputError(f"dataset = {DEVICE_DATA}, but its --node-config names no dataset.")
@@ -56,7 +56,7 @@ def _partition_id(node_config: UserConfig) -> int:
     return int(str(value))
 
 
-def _describe_simulation(report: NodeReport, node_config: UserConfig, census: Census) -> None:
+def _describe_simulation(report: NodeReport, node_config: UserConfig, query: NodeQuery) -> None:
     import ray
 
     machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -65,6 +65,6 @@ def _describe_simulation(report: NodeReport, node_config: UserConfig, census: Ce
     report.workers = max(1, sum(fits)) if needs else 1
     report.simulated_nodes = int(node_config["num-partitions"])
     # Any worker may get any message, so what this one sees holds only where there is one machine.
-    report.shares_disk = len(machines) == 1 and os.path.exists(census.shared_file)
+    report.shares_disk = len(machines) == 1 and os.path.exists(query.shared_file)
     report.gpu_ids = tuple(map(str, ray.get_gpu_ids()))
     report.cluster_gpus = sum(has.get("GPU", 0) for has in machines)

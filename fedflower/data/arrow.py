@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.data import cache, names
 from fedflower.data.source import MAX_IMAGES, NO_LABEL, Encoded, Part, Source, refuse_above, testing_split
-from fedflower.errors import InputError
 
 if TYPE_CHECKING:
     from datasets import Dataset as Table

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from fedflower.base.errors import InputError
+from fedflower.base.seeds import generator
 from fedflower.data import cache
 from fedflower.data.decode import UnreadableImageError, decode, dimensions, quiet_decoders
 from fedflower.data.source import NO_LABEL, Encoded, Part, Source
-from fedflower.errors import InputError
-from fedflower.seeds import generator
 
 _LARGEST_KEPT_SIZE = 224
 _CHOSEN_SIZES = (32, 64, 128)
@@ -28,7 +28,7 @@ Decoded = np.ndarray | str
 """The pixels, or the reason why there are none."""
 
 
-def write_arrays(source: Source, folder: Path, image_size: int, test_share: float) -> cache.Contents:
+def write_arrays(source: Source, folder: Path, image_size: int, test_share: float) -> cache.EntryFacts:
     train_rows = np.arange(len(source.train.labels))
     plan = {"train": (source.train, train_rows)}
     if source.test is not None:
@@ -51,7 +51,7 @@ def write_arrays(source: Source, folder: Path, image_size: int, test_share: floa
     if source.owners is not None:
         source.owners[kept["train"]].astype(cache.INDEX_TYPE).tofile(folder / cache.OWNERS)
     mean, std = _channel_statistics(folder / "train.images")
-    return cache.Contents(
+    return cache.EntryFacts(
         list(source.classes), list(source.owner_names), size, mean, std, sorted(unreadable), list(source.passed_over)
     )
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedflower.base.errors import InputError
 from fedflower.data.dataset import Dataset, Split, fingerprint_of
-from fedflower.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -22,7 +22,7 @@ _SPARE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
-class Contents:
+class EntryFacts:
     """What a cache entry knows besides its arrays."""
 
     classes: list[str]
@@ -54,7 +54,7 @@ def open_entry(folder: Path, stamp: str) -> Entry | None:
             manifest["contents"], manifest["files"]
         ):
             return None
-        contents, files = Contents(**manifest["contents"]), manifest["files"]
+        contents, files = EntryFacts(**manifest["contents"]), manifest["files"]
         dataset = _map_dataset(folder, contents, {name: record["sha256"] for name, record in files.items()})
         # Checked after mapping, so that an entry which is replaced meanwhile never passes.
         if all(_is_intact(folder / name, **record) for name, record in files.items()):
@@ -90,7 +90,7 @@ def staging(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def commit(staged: Path, folder: Path, contents: Contents, stamp: str) -> None:
+def commit(staged: Path, folder: Path, contents: EntryFacts, stamp: str) -> None:
     """Put the staged arrays in place with one rename. Processes that map the old ones keep them."""
     files = {file.name: _record(file) for file in sorted(staged.iterdir())}
     described = asdict(contents)
@@ -127,7 +127,7 @@ def _sha256(file: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _map_dataset(folder: Path, contents: Contents, digests: dict[str, str]) -> Dataset:
+def _map_dataset(folder: Path, contents: EntryFacts, digests: dict[str, str]) -> Dataset:
     def map_split(name: str) -> Split:
         labels = np.fromfile(folder / f"{name}.labels", dtype=INDEX_TYPE)
         shape = (len(labels), contents.image_size, contents.image_size, 3)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config import Config
 from fedflower.data.names import fold
-from fedflower.errors import InputError, did_you_mean
 
 Channels = tuple[float, float, float]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedflower.base.errors import InputError
 from fedflower.data.source import MAX_IMAGES, refuse_above
-from fedflower.errors import InputError
 
 # Formats that cannot be decoded are here too, so that such photos are reported and not silently left out.
 IMAGE_SUFFIXES = frozenset(

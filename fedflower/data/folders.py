@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from fedflower.base.errors import InputError
 from fedflower.data.files import IMAGE_SUFFIXES, Listing, Parts
 from fedflower.data.names import TRAIN, split_named
 from fedflower.data.source import ImageFile, Source, source_of_files
-from fedflower.errors import InputError
 
 
 def read_folders(listing: Listing, natural: bool) -> Source:

@@ -2,11 +2,11 @@
 
 import threading
 
+from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config import Config
 from fedflower.data.arrow import quiet_datasets, source_of_tables
 from fedflower.data.names import TRAIN, split_named
 from fedflower.data.source import Source
-from fedflower.errors import InputError, did_you_mean
 
 PROBE_SECONDS = 5.0
 

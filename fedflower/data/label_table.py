@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fedflower.base.errors import InputError
+from fedflower.base.text import decode_text
 from fedflower.config import Config
 from fedflower.data import names
 from fedflower.data.files import IMAGE_SUFFIXES
 from fedflower.data.source import ImageFile
-from fedflower.errors import InputError
-from fedflower.text import decode_text
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 MAX_TABLE_BYTES = 2**30

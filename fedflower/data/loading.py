@@ -4,12 +4,12 @@ import errno
 import re
 from pathlib import Path
 
+from fedflower.base.errors import InputError, RunError
+from fedflower.base.text import counted
 from fedflower.config import Config
 from fedflower.data import cache
 from fedflower.data.dataset import Dataset, fingerprint_of
 from fedflower.data.origins import Origin, find_origin
-from fedflower.errors import InputError, RunError
-from fedflower.text import counted
 
 _LISTED_IMAGES = 50
 

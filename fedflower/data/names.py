@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from fedflower.errors import InputError, did_you_mean
+from fedflower.base.errors import InputError, did_you_mean
 
 TRAIN, TEST, VALIDATION = "train", "test", "validation"
 _SPLITS = {

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config import DEVICE_DATA, Config
 from fedflower.data.arrow import read_parquet
 from fedflower.data.digits import read_digits
@@ -14,7 +15,6 @@ from fedflower.data.folders import read_folders
 from fedflower.data.hub import read_hub
 from fedflower.data.label_table import TABLE_SUFFIXES, read_label_table
 from fedflower.data.source import Source, source_of_files
-from fedflower.errors import InputError, did_you_mean
 
 _HUB_ALIASES = {"cifar10": "uoft-cs/cifar10"}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", re.ASCII)

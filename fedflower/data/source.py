@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedflower.base.errors import InputError
 from fedflower.config import MAX_CLIENTS
 from fedflower.data.names import TEST, TRAIN, VALIDATION, number_names
-from fedflower.errors import InputError
 
 MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedflower.base.errors import InputError
+from fedflower.base.seeds import generator
+from fedflower.base.text import counted
 from fedflower.config import Config
 from fedflower.data.dataset import Dataset
-from fedflower.errors import InputError
-from fedflower.seeds import generator
-from fedflower.text import counted
 
 MAX_DEALT_ROWS = 100_000_000
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from fedflower.errors import InputError
+from fedflower.base.errors import InputError
 from fedflower.fleet import layout
 from fedflower.fleet.keys import make_certificates, make_device_key
 from fedflower.fleet.operator_files import render_connection, render_register_script
 from fedflower.fleet.proxy import render_proxy_config
 from fedflower.fleet.services import superlink_service, supernode_service
-from fedflower.fleet.spec import Fleet
+from fedflower.fleet.spec import FleetSpec
 from fedflower.fleet.systemd import render_unit
 
 _PRIVATE, _PUBLIC, _EXECUTABLE = 0o600, 0o644, 0o755
@@ -24,7 +24,7 @@ class _File(NamedTuple):
     mode: int = _PUBLIC
 
 
-def write_fleet(fleet: Fleet, folder: Path) -> Path:
+def write_fleet(fleet: FleetSpec, folder: Path) -> Path:
     """Make new keys, write every file into a new or empty `folder`, and return its absolute path."""
     folder = folder.resolve()
     if not str(folder).isprintable():
@@ -53,7 +53,7 @@ def write_fleet(fleet: Fleet, folder: Path) -> Path:
     return folder
 
 
-def _fleet_files(fleet: Fleet, folder: Path) -> Iterator[_File]:
+def _fleet_files(fleet: FleetSpec, folder: Path) -> Iterator[_File]:
     authority, server = make_certificates(fleet.host)
     yield _File(PurePosixPath(".gitignore"), "# Private keys: keep this folder out of version control.\n*\n")
     yield _File(layout.AUTHORITY / layout.CA_KEY, authority.private, _PRIVATE)

@@ -7,7 +7,7 @@ import tomli_w
 
 from fedflower.fleet import layout
 from fedflower.fleet.services import NO_TELEMETRY
-from fedflower.fleet.spec import Fleet
+from fedflower.fleet.spec import FleetSpec
 
 CONNECTION = "fleet"
 
@@ -40,13 +40,13 @@ register() {{
 """
 
 
-def render_connection(fleet: Fleet, ca_certificate: Path) -> str:
+def render_connection(fleet: FleetSpec, ca_certificate: Path) -> str:
     header = _CONNECTION_HEADER.format(port=fleet.superlink_port, address=fleet.superlink_address, host=fleet.host)
     connection = {"address": fleet.superlink_address, "root-certificates": str(ca_certificate)}
     return header + tomli_w.dumps({"superlink": {CONNECTION: connection}})
 
 
-def render_register_script(fleet: Fleet) -> str:
+def render_register_script(fleet: FleetSpec) -> str:
     calls = (shlex.join(["register", device.name, str(layout.public_key_file(device))]) for device in fleet.devices)
     return _REGISTER_SCRIPT.format(
         no_telemetry=" ".join(f"{key}={value}" for key, value in NO_TELEMETRY.items()),

@@ -2,7 +2,7 @@
 
 from fedflower.fleet import layout
 from fedflower.fleet.keys import UPSTREAM_NAME
-from fedflower.fleet.spec import Fleet
+from fedflower.fleet.spec import FleetSpec
 
 # The SuperLink reads a whole body before it checks the sender's key, so no limit is larger than it must be.
 # Arrays of any size travel in pieces of 5 MiB; the upload limit binds only a single record that is not an array.
@@ -73,7 +73,7 @@ _LOCATION = """
 """
 
 
-def render_proxy_config(fleet: Fleet) -> str:
+def render_proxy_config(fleet: FleetSpec) -> str:
     files = fleet.install_dir / layout.SERVER
     return _CONFIG.format(
         superlink_address=fleet.superlink_address,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from fedflower.fleet import layout
-from fedflower.fleet.spec import LOOPBACK, Device, Fleet
+from fedflower.fleet.spec import LOOPBACK, Device, FleetSpec
 
 NO_TELEMETRY = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 
@@ -21,7 +21,7 @@ class Service:
     working_dir: PurePosixPath
 
 
-def superlink_service(fleet: Fleet) -> Service:
+def superlink_service(fleet: FleetSpec) -> Service:
     files, state = fleet.install_dir / layout.SERVER, fleet.state_dir / layout.SERVER
     command = [
         str(fleet.bin_dir / "flower-superlink"),
@@ -39,7 +39,7 @@ def superlink_service(fleet: Fleet) -> Service:
     return Service("fedflower-superlink", "fedflower SuperLink", command, _environment(fleet, state), state)
 
 
-def supernode_service(fleet: Fleet, device: Device) -> Service:
+def supernode_service(fleet: FleetSpec, device: Device) -> Service:
     files, state = fleet.install_dir / layout.device_folder(device), fleet.state_dir / layout.device_folder(device)
     node_config = {"partition-id": device.partition_id, "state-dir": str(state / "state"), **device.node_config}
     command = [
@@ -57,7 +57,7 @@ def supernode_service(fleet: Fleet, device: Device) -> Service:
     return Service(f"fedflower-supernode-{device.name}", f"fedflower device {device.name}", command, environment, state)
 
 
-def _environment(fleet: Fleet, state: PurePosixPath) -> dict[str, str]:
+def _environment(fleet: FleetSpec, state: PurePosixPath) -> dict[str, str]:
     return {
         # Flower starts its helper programs by name.
         "PATH": f"{fleet.bin_dir}:/usr/local/bin:/usr/bin:/bin",

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from fedflower.errors import InputError
+from fedflower.base.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 FIRST_DEVICE_PORT = 9094  # Flower's default
@@ -45,7 +45,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Fleet:
+class FleetSpec:
     """A server and its devices. The paths are those on the target machines, not on the one that writes the files."""
 
     host: str

@@ -6,10 +6,10 @@ from pathlib import Path, PurePosixPath
 from fedflower.fleet import layout
 from fedflower.fleet.operator_files import CONNECTION
 from fedflower.fleet.services import Service, superlink_service, supernode_service
-from fedflower.fleet.spec import Fleet
+from fedflower.fleet.spec import FleetSpec
 
 
-def render_steps(fleet: Fleet, folder: Path) -> str:
+def render_steps(fleet: FleetSpec, folder: Path) -> str:
     first = fleet.devices[0]
     proxy_config = fleet.install_dir / layout.SERVER / layout.PROXY_CONFIG
     operator = folder / layout.OPERATOR
@@ -39,7 +39,7 @@ def render_steps(fleet: Fleet, folder: Path) -> str:
     )
 
 
-def _install(fleet: Fleet, part: PurePosixPath, service: Service) -> list[str]:
+def _install(fleet: FleetSpec, part: PurePosixPath, service: Service) -> list[str]:
     target = fleet.install_dir / part
     commands = [
         ["mkdir", "-p", str(target.parent)],

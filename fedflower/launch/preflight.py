@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedflower.base.errors import InputError
 from fedflower.config import DEVICE_DATA, Config
-from fedflower.errors import InputError
-from fedflower.inputs import Inputs
+from fedflower.experiment.inputs import Inputs
 from fedflower.runs.folder import check_unused, locked
 from fedflower.runs.resuming import plan_resumption
 
 if TYPE_CHECKING:
-    from fedflower.experiment import Experiment
+    from fedflower.experiment.preparation import Experiment
 
 
 def local_inputs(config: Config) -> Inputs:
@@ -20,13 +20,13 @@ def local_inputs(config: Config) -> Inputs:
     return Inputs.load(config)
 
 
-def rehearse(settings: Mapping[str, Any]) -> "Experiment":
+def check_run(settings: Mapping[str, Any]) -> "Experiment":
     """Build all that the server will build. What needs no torch comes first, so that most errors are instant."""
     if settings.get("resume"):
         resumption = plan_resumption(settings)
         resumption.check_place(simulated=True)
         with locked(resumption.run.path):
-            from fedflower.server.beginning import reopen
+            from fedflower.server.run_folder import reopen
 
             return reopen(resumption)
     config = Config.parse(settings)
@@ -35,8 +35,8 @@ def rehearse(settings: Mapping[str, Any]) -> "Experiment":
         check_unused(folder)
     inputs = local_inputs(config)
 
-    from fedflower.experiment import Experiment
-    from fedflower.planning import check_disk
+    from fedflower.experiment.planning import check_disk
+    from fedflower.experiment.preparation import Experiment
 
     experiment = Experiment.prepare(inputs, inputs.classes)
     check_disk(experiment, folder)

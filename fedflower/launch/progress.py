@@ -8,13 +8,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
-from fedflower.announcements import Topic
+from fedflower.protocol.events import Topic
 
 _LINE_SECONDS = 30
 
 
 @dataclass
-class Outcome:
+class RunOutcome:
     folder: Path | None = None
     summary: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Display(AbstractContextManager["Display"]):
 
     def __init__(self, names: list[str], quiet: bool = False, terse: bool = False) -> None:
         self.names, self.terse = names, terse
-        self.outcomes = [Outcome() for _ in names]
+        self.outcomes = [RunOutcome() for _ in names]
         self._index = 0
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._progress = Progress(

@@ -7,23 +7,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedflower.base.errors import InputError, RunError
 from fedflower.config import Config, Scalar
-from fedflower.errors import InputError, RunError
-from fedflower.launch.progress import Display, Outcome
+from fedflower.launch.progress import Display, RunOutcome
 from fedflower.launch.submission import submit
 from fedflower.launch.superlink import Connection, named_superlink, private_superlink
 from fedflower.runs.folder import LOG_FILE, locked, new_folder, set_status
 from fedflower.runs.reader import load_run
 
 if TYPE_CHECKING:
-    from fedflower.planning import Placement
+    from fedflower.experiment.planning import Placement
 
 Settings = Mapping[str, Scalar]
 
 _NODES_PER_WORKER = 4  # Flower hands on one message per node and tenth of a second
 
 
-def run_one(settings: Settings, nodes: int | None = None, superlink: str | None = None, quiet: bool = False) -> Outcome:
+def run_one(
+    settings: Settings, nodes: int | None = None, superlink: str | None = None, quiet: bool = False
+) -> RunOutcome:
     """A new run, or with the key `resume` a stored one. Raises InputError or RunError unless it finishes."""
     with Display(["run"], quiet) as display:
         if superlink:
@@ -76,11 +78,11 @@ def _run_locally(settings: Settings, nodes: int | None, display: Display) -> Non
     folder = None
     try:
         with private_superlink() as connection:
-            from fedflower.launch.preflight import rehearse
+            from fedflower.launch.preflight import check_run
 
-            experiment = rehearse(settings)
+            experiment = check_run(settings)
 
-            from fedflower.planning import place
+            from fedflower.experiment.planning import place
 
             config, placement = experiment.config, place(experiment)
             del experiment
@@ -96,7 +98,7 @@ def _run_locally(settings: Settings, nodes: int | None, display: Display) -> Non
 
 def _run_remotely(settings: Settings, nodes: int | None, name: str, display: Display) -> None:
     if not settings.get("resume"):
-        from fedflower.graphs import topology_of, with_embedded_topology
+        from fedflower.experiment.graphs import topology_of, with_embedded_topology
 
         config = with_embedded_topology(Config.parse(settings))
         if config.strategy == "gossip":

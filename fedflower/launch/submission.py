@@ -8,12 +8,12 @@ from typing import TextIO
 
 import tomli_w
 
-from fedflower.announcements import parse_announcement
+from fedflower.base.errors import RunError
 from fedflower.config import Scalar
-from fedflower.errors import RunError
 from fedflower.launch.progress import Display
 from fedflower.launch.staging import stage_app
 from fedflower.launch.superlink import Connection
+from fedflower.protocol.events import parse_announcement
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedflower.errors import RunError
+from fedflower.base.errors import RunError
 from fedflower.launch import supervisor
 
 _START_SECONDS = 120

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedflower.base.errors import InputError, did_you_mean
+from fedflower.base.plugins import is_plugin, load_object
 from fedflower.config import Config
-from fedflower.errors import InputError, did_you_mean
 from fedflower.models.lenet import LeNet
 from fedflower.models.tracing import Call, trace
-from fedflower.plugins import is_plugin, load_object
 
 BUILT_IN = ("cnn", "resnet18-gn")
 # timm's default ViT-S has seen ImageNet-21k, which would favour it over the ResNet.

@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from fedflower.base.errors import InputError
 from fedflower.data.batches import Preprocessor
-from fedflower.errors import InputError
 from fedflower.models.architectures import Architecture
 from fedflower.models.weights import read_state
 from fedflower.runs.reader import Run, load_run

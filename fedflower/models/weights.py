@@ -7,10 +7,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from fedflower.base.errors import InputError
+from fedflower.base.seeds import generator
 from fedflower.config import Config
-from fedflower.errors import InputError
 from fedflower.models.architectures import Architecture, timm_name, timm_weights
-from fedflower.seeds import generator
 
 _HUB_SECONDS = 10
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import combinations
 
-from fedflower.errors import InputError
+from fedflower.base.errors import InputError
 from fedflower.runs.reader import Run
 
 NUMERIC_METRICS = (

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fedflower.errors import InputError
-from fedflower.machine import in_bytes
+from fedflower.base.errors import InputError
+from fedflower.base.machine import in_bytes
 from fedflower.report.checks import check_metrics, check_same_data
 from fedflower.report.groups import Group, group_runs
 from fedflower.report.table import Column, Table, count, percent

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedflower.machine import in_bytes, in_time
+from fedflower.base.machine import in_bytes, in_time
 from fedflower.report import pictures, tables, trends
 from fedflower.report.comparison import Comparison, describe_unfinished
 from fedflower.report.curves import CURVES, client_accuracy_chart, curve_chart

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from fedflower.report.drawing import BLUE, INK, Chart, as_percent, as_whole_numbers, new_axes, render
-from fedflower.report.facets import Facet, Line
+from fedflower.report.facets import Facet, Series
 from fedflower.report.groups import Group
 from fedflower.report.spread import hann_smoothed
 
@@ -19,7 +19,7 @@ _MOST_CLIENT_PANELS = 24
 
 
 @dataclass(frozen=True)
-class Cost:
+class XAxis:
     """An x axis: what has been spent by the end of each round."""
 
     label: str
@@ -33,24 +33,24 @@ class Curve:
     reading: str
     metric: str
     label: str
-    cost: Cost
+    x_axis: XAxis
     scale: Literal["linear", "log", "percent"] = "linear"
 
 
 @dataclass(frozen=True)
 class _Trace:
-    line: Line
+    line: Series
     x: np.ndarray
     seeds: np.ndarray  # seeds x points
 
 
-_ROUNDS = Cost("Round", lambda _: 1)
-_TRAFFIC = Cost(
+_ROUNDS = XAxis("Round", lambda _: 1)
+_TRAFFIC = XAxis(
     "Traffic of the busiest node",
     lambda line: max(line.get("bytes_server") or 0, line.get("bytes_busiest_client") or 0),
     "B",
 )
-_COMPUTE = Cost("Images trained, by all clients", lambda line: line.get("images_trained") or 0, "")
+_COMPUTE = XAxis("Images trained, by all clients", lambda line: line.get("images_trained") or 0, "")
 
 CURVES = {
     "accuracy-by-round": Curve(
@@ -96,9 +96,9 @@ def curve_chart(curve: Curve, facets: Sequence[Facet], smooth: int) -> Chart | N
     if not panels:
         return None
     every = [trace for _, traces in panels for trace in traces]
-    all_axes = [new_axes(title, curve.cost.label, curve.label) for title, _ in panels]
+    all_axes = [new_axes(title, curve.x_axis.label, curve.label) for title, _ in panels]
     ends = [trace.x[-1] for trace in every]
-    log_x = curve.cost.unit is not None and max(ends) > _WIDE_RANGE * min(ends)
+    log_x = curve.x_axis.unit is not None and max(ends) > _WIDE_RANGE * min(ends)
     low, high = min(trace.seeds.min() for trace in every), max(trace.seeds.max() for trace in every)
     log_y = curve.scale == "log" and 0 < _WIDE_RANGE**2 * low < high
     for axes, (_, traces) in zip(all_axes, panels, strict=True):
@@ -150,14 +150,14 @@ def share_limits(all_axes: Sequence[Axes]) -> None:
         axes.set_ylim(min(lows), max(highs))
 
 
-def _trace(line: Line, curve: Curve, smooth: int) -> _Trace | None:
+def _trace(line: Series, curve: Curve, smooth: int) -> _Trace | None:
     """Over the rounds that every seed has a value for, so that no mean jumps as a seed drops out."""
     runs = line.group.runs
     by_seed = [values for run in runs if (values := run.curve(curve.metric))]
     rounds = np.array(sorted(set.intersection(*map(set, by_seed))) if by_seed else [], dtype=int)
     if not len(rounds):
         return None
-    spent = np.mean([np.cumsum([float(curve.cost.of_round(entry)) for entry in run.metrics]) for run in runs], axis=0)
+    spent = np.mean([np.cumsum([float(curve.x_axis.of_round(entry)) for entry in run.metrics]) for run in runs], axis=0)
     seeds = [hann_smoothed(rounds, np.array([values[number] for number in rounds]), smooth) for values in by_seed]
     return _Trace(line, spent[rounds - 1], np.array(seeds)) if spent[-1] else None
 
@@ -181,13 +181,13 @@ def _set_scales(axes: Axes, curve: Curve, log_x: bool, log_y: bool) -> None:
     if log_x:
         axes.set_xscale("log")
         axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.xaxis.label.set_text(f"{curve.cost.label} (log scale)")
-    elif curve.cost.unit is None:
+        axes.xaxis.label.set_text(f"{curve.x_axis.label} (log scale)")
+    elif curve.x_axis.unit is None:
         as_whole_numbers(axes)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5))
-    if curve.cost.unit is not None:
-        axes.xaxis.set_major_formatter(EngFormatter(curve.cost.unit))
+    if curve.x_axis.unit is not None:
+        axes.xaxis.set_major_formatter(EngFormatter(curve.x_axis.unit))
     if curve.scale == "percent":
         as_percent(axes)
     elif log_y:

@@ -16,7 +16,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from fedflower.text import printable
+from fedflower.base.text import printable
 
 INK, MUTED, RULE = "#1d2733", "#5b6775", "#e3e7ec"
 BLUE, ORANGE = "#1f5fa8", "#d9641e"

@@ -13,7 +13,7 @@ _PARTNER_COLOURS = {1: "#6fb1e4", 2: BLUE}
 
 
 @dataclass(frozen=True)
-class Line:
+class Series:
     group: Group
     label: str
     colour: str
@@ -22,13 +22,13 @@ class Line:
 @dataclass(frozen=True)
 class Facet:
     title: str
-    lines: list[Line]
+    lines: list[Series]
 
 
 def facets_of(comparison: Comparison) -> list[Facet]:
     """A panel for each gossip group and its FedAvg partners, then panels for the groups that are left."""
     if len(comparison.groups) == 1:  # the page's heading already names it
-        return [Facet("", [Line(comparison.groups[0], "", BLUE)])]
+        return [Facet("", [Series(comparison.groups[0], "", BLUE)])]
     facets = []
     for pairs in bucket(comparison.pairs, lambda pair: pair.gossip):
         groups = [pairs[0].gossip, *(pair.fedavg for pair in pairs)]
@@ -59,5 +59,5 @@ def _varying_only(groups: Sequence[Group], key: str) -> list[list[Group]]:
 def _facet(groups: Sequence[Group], shades: Sequence[str]) -> Facet:
     first = groups[0]
     shared = {key for key, text in first.traits.items() if all(group.traits.get(key) == text for group in groups)}
-    lines = [Line(group, group.describe(shared), shade) for group, shade in zip(groups, shades, strict=True)]
+    lines = [Series(group, group.describe(shared), shade) for group, shade in zip(groups, shades, strict=True)]
     return Facet(first.describe_only(shared), lines)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedflower.errors import InputError
+from fedflower.base.errors import InputError
 from fedflower.runs.reader import Run, load_run, read_json
 
 

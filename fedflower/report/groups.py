@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any, TypeVar
 
+from fedflower.base.errors import InputError
 from fedflower.config import FIELDS, Config
-from fedflower.errors import InputError
-from fedflower.graphs import topology_of
+from fedflower.experiment.graphs import topology_of
 from fedflower.report.checks import check_distinct_seeds
 from fedflower.report.settings import MODE_KEYS, Settings, settings_of, show_setting
 from fedflower.report.spread import Spread

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedflower.data.drawing import draw_label_counts
-from fedflower.errors import InputError
-from fedflower.graphs import draw_topology
+from fedflower.base.errors import InputError
 from fedflower.report.drawing import INK, MUTED, Chart, new_axes, render, set_title
+from fedflower.report.graph_drawing import draw_topology
 from fedflower.report.groups import Group, bucket
+from fedflower.report.split_drawing import draw_label_counts
 from fedflower.runs.reader import Run, read_json
 
 _MOST_PANELS = 9

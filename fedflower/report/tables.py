@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedflower.machine import in_bytes, in_time
+from fedflower.base.machine import in_bytes, in_time
 from fedflower.report.checks import NUMERIC_METRICS
 from fedflower.report.comparison import Comparison
 from fedflower.report.groups import NAMED_BY_METHOD, Group, varying_keys

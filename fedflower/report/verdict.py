@@ -9,7 +9,7 @@ from fedflower.report.groups import Group
 from fedflower.report.spread import Spread
 from fedflower.theory import matched_clients
 
-Outcome = Literal["gossip", "fedavg", "unclear", "one seed"]
+Winner = Literal["gossip", "fedavg", "unclear", "one seed"]
 
 BANDWIDTHS = {1: "matched bandwidth", 2: "twice the bandwidth"}
 
@@ -24,7 +24,7 @@ class Pair:
     fedavg_accuracy: Spread
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> Winner:
         if min(len(self.gossip_accuracy.values), len(self.fedavg_accuracy.values)) < 2:
             return "one seed"
         if self.gossip_accuracy.overlaps(self.fedavg_accuracy):
@@ -78,7 +78,7 @@ def overall_sentence(pairs: Sequence[Pair]) -> str:
     elif not outcomes["gossip"] and not outcomes["fedavg"] and not outcomes["one seed"]:
         finding = "no clear difference between gossip and FedAvg"
     else:
-        phrases: dict[Outcome, str] = {
+        phrases: dict[Winner, str] = {
             "gossip": "gossip is ahead in {}",
             "fedavg": "FedAvg is ahead in {}",
             "unclear": "there is no clear difference in {}",

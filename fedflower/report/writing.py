@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedflower.errors import InputError
+from fedflower.base.errors import InputError
 from fedflower.report.comparison import compare_runs
 from fedflower.report.finding import find_runs, is_run
 from fedflower.report.tables import round_table

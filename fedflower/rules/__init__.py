@@ -1,7 +1,7 @@
 """Local rules: how a client trains. Each works under every strategy."""
 
-from fedflower.errors import InputError, did_you_mean
-from fedflower.plugins import load_object
+from fedflower.base.errors import InputError, did_you_mean
+from fedflower.base.plugins import load_object
 from fedflower.rules.base import LocalRule
 from fedflower.rules.ditto import Ditto
 from fedflower.rules.fedala import FedAla

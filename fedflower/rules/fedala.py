@@ -9,8 +9,8 @@ import statistics
 import torch
 from torch import Tensor
 
+from fedflower.base.errors import InputError
 from fedflower.config import Config
-from fedflower.errors import InputError
 from fedflower.models.network import Network, Segment
 from fedflower.rules.base import LocalRule
 

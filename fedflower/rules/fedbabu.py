@@ -1,7 +1,7 @@
 """FedBABU: train the body under a head that stays at its shared first value; fine-tune all of it to personalise."""
 
+from fedflower.base.errors import InputError
 from fedflower.config import Config
-from fedflower.errors import InputError
 from fedflower.models.network import Network, Segment
 from fedflower.rules.base import LocalRule
 

@@ -1,7 +1,7 @@
 """FedBN: BatchNorm's scales, shifts and statistics never leave the client."""
 
+from fedflower.base.errors import InputError
 from fedflower.config import Config
-from fedflower.errors import InputError
 from fedflower.models.network import Network
 from fedflower.rules.base import LocalRule
 

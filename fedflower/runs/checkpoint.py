@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from fedflower.base.errors import InputError
 from fedflower.config import Scalar
-from fedflower.errors import InputError
 from fedflower.runs.atomic import write_json
 
 

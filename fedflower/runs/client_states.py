@@ -8,7 +8,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from fedflower.errors import InputError
+from fedflower.base.errors import InputError
 from fedflower.runs.atomic import write_bytes
 
 

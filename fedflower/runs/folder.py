@@ -14,8 +14,8 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
+from fedflower.base.errors import InputError
 from fedflower.config import Config
-from fedflower.errors import InputError
 from fedflower.runs.atomic import write_bytes, write_json
 from fedflower.runs.reader import read_json
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fedflower.base.errors import InputError
 from fedflower.config import Config
-from fedflower.errors import InputError
 
 FORMAT_VERSION = 1
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fedflower.base.errors import InputError
 from fedflower.config import OPERATIONAL_KEYS, Config, canonical_key
-from fedflower.errors import InputError
 from fedflower.runs.checkpoint import Checkpoint, damaged
 from fedflower.runs.reader import Run, load_run
 

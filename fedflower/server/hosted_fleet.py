@@ -9,8 +9,8 @@ from flwr.app import ConfigRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedflower.client.deadline import GRACE_SECONDS
-from fedflower.experiment import Experiment
-from fedflower.job import HAS_STATE, STATE, TASK
+from fedflower.experiment.preparation import Experiment
+from fedflower.protocol.messages import HAS_STATE, STATE, TASK
 from fedflower.runs.checkpoint import checkpoint_folder
 from fedflower.runs.client_states import ClientStates
 from fedflower.server.roster import Roster

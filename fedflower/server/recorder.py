@@ -9,16 +9,16 @@ import numpy as np
 from flwr.serverapp.strategy import Result
 from safetensors.torch import save
 
-from fedflower import machine
-from fedflower.announcements import Topic, announce
-from fedflower.job import Job
+from fedflower.base import machine
+from fedflower.experiment.worker import Worker
+from fedflower.protocol.events import Topic, announce
+from fedflower.protocol.messages import Job
 from fedflower.runs.atomic import write_bytes
 from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.folder import append_metrics, kept_model_file
 from fedflower.server.hosted_fleet import HostedFleet
 from fedflower.strategies import DROPPED_OUT, Model, RoundStrategy, from_record
 from fedflower.training.scoring import fixed_sample, score
-from fedflower.training.worker import Worker
 
 _EXPORT_SECONDS = 120
 _GAP_SAMPLE = 2000

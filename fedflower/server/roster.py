@@ -9,11 +9,12 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 import fedflower
-from fedflower.announcements import Topic, announce
+from fedflower.base.errors import InputError, RunError
 from fedflower.data.names import fold, number_names
-from fedflower.errors import InputError, RunError
-from fedflower.inputs import Inputs
-from fedflower.job import Census, NodeReport, settings_for_nodes
+from fedflower.experiment.inputs import Inputs
+from fedflower.protocol.events import Topic, announce
+from fedflower.protocol.messages import settings_for_nodes
+from fedflower.protocol.nodes import NodeQuery, NodeReport
 
 _ASK_AGAIN_SECONDS = 120
 _REMIND_SECONDS = 20
@@ -29,7 +30,7 @@ class Roster:
         self.hosts: dict[int, int] = {}
         self.reports: dict[int, NodeReport] = {}
         self.online: set[int] = set()
-        self._census = Census(
+        self._query = NodeQuery(
             settings=settings_for_nodes(self.config),
             image_size=inputs.image_size,
             server_has_test=inputs.dataset is not None,
@@ -102,7 +103,7 @@ class Roster:
         self.online, now = set(grid.get_node_ids()), time.monotonic()
         for node in sorted(self.online - set(self.reports)):
             if node not in self._asked_at or now - self._asked_at[node] > _ASK_AGAIN_SECONDS:
-                content = RecordDict({"config": ConfigRecord({"census": self._census.model_dump_json()})})
+                content = RecordDict({"config": ConfigRecord({"query": self._query.model_dump_json()})})
                 message_ids = grid.push_messages([Message(content, node, MessageType.QUERY)])
                 self._questions |= {message_id: node for message_id in message_ids if message_id}
                 self._asked_at[node] = now

@@ -1,6 +1,6 @@
 """The strategy that a config names."""
 
-from fedflower.experiment import Experiment
+from fedflower.experiment.preparation import Experiment
 from fedflower.strategies import CyclicTransfer, FedAvg, Fleet, Gossip, PFedLA, RoundStrategy
 
 

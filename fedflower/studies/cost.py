@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedflower import planning
+from fedflower.base.errors import InputError
+from fedflower.base.machine import in_bytes, in_time
 from fedflower.config import Config
-from fedflower.errors import InputError
-from fedflower.experiment import Experiment
+from fedflower.experiment import planning
+from fedflower.experiment.preparation import Experiment
 from fedflower.launch.preflight import local_inputs
-from fedflower.machine import in_bytes, in_time
 
 # Runs that differ only in these share one model, and one trial of its speed.
 _SAME_MODEL = {
@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_RUNS = 3
 
 
 @dataclass(frozen=True)
-class Cost:
+class StudyCost:
     seconds: float
     disk_bytes: float
     placement: planning.Placement
@@ -40,7 +40,7 @@ class Cost:
             )
 
 
-def estimate(runs: Mapping[str, Config], rounds_done: Mapping[str, int]) -> Cost:
+def estimate(runs: Mapping[str, Config], rounds_done: Mapping[str, int]) -> StudyCost:
     """A run that is refused is listed, and the others go ahead. If all are, the first refusal is raised."""
     alike: dict[str, list[str]] = {}
     for name, config in runs.items():
@@ -64,7 +64,7 @@ def estimate(runs: Mapping[str, Config], rounds_done: Mapping[str, int]) -> Cost
             passing = max(passing, planning.disk_bytes(experiment) - left)
     if not placements:
         raise InputError(next(iter(refusals.values())))
-    return Cost(seconds, lasting + passing, _common(placements), refusals)
+    return StudyCost(seconds, lasting + passing, _common(placements), refusals)
 
 
 def _left_on_disk(experiment: Experiment) -> int:

@@ -8,8 +8,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config import FIELDS, Config, canonical_key
-from fedflower.config_files import (
+from fedflower.config.files import (
     canonical_table,
     find_file,
     overlay,
@@ -18,8 +19,7 @@ from fedflower.config_files import (
     read_values,
     resolve_paths,
 )
-from fedflower.errors import InputError, did_you_mean
-from fedflower.graphs import topology_of
+from fedflower.experiment.graphs import topology_of
 from fedflower.runs.checkpoint import checksum
 from fedflower.theory import matched_clients
 

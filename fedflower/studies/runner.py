@@ -4,9 +4,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from fedflower.base.errors import InputError, RunError
 from fedflower.config import OPERATIONAL_KEYS, Config, Scalar
-from fedflower.errors import InputError, RunError
-from fedflower.graphs import with_embedded_topology
+from fedflower.experiment.graphs import with_embedded_topology
 from fedflower.launch.progress import Display
 from fedflower.launch.runner import mark_if_abandoned, simulate
 from fedflower.launch.superlink import private_superlink
@@ -14,7 +14,7 @@ from fedflower.runs.atomic import write_json
 from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.folder import LOG_FILE, locked
 from fedflower.runs.reader import Run, load_run
-from fedflower.studies.cost import Cost, estimate
+from fedflower.studies.cost import StudyCost, estimate
 from fedflower.studies.grid import Study
 
 
@@ -88,7 +88,7 @@ def _request(config: Config, path: Path, resumes: bool) -> dict[str, Scalar]:
 
 
 def _work_through(
-    queue: dict[str, dict[str, Scalar]], cost: Cost, threads: int, nodes: int | None, folder: Path
+    queue: dict[str, dict[str, Scalar]], cost: StudyCost, threads: int, nodes: int | None, folder: Path
 ) -> dict[str, str]:
     """One Flower start. Takes from `queue` the runs that end, and the one that Flower dies in."""
     names = list(queue)

@@ -7,7 +7,7 @@ with S samples each, n of them active, and T rounds of K local steps; a = 1/(1 +
 import math
 from dataclasses import asdict, dataclass
 
-from fedflower.errors import InputError
+from fedflower.base.errors import InputError
 
 _LIMIT = 1e15
 

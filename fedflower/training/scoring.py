@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from fedflower.base.seeds import generator
 from fedflower.config import Config
 from fedflower.models.network import Network
-from fedflower.seeds import generator
 from fedflower.training.client_data import ClientData
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedflower.base.seeds import generator
 from fedflower.config import Config
 from fedflower.models.network import Network, Segment
-from fedflower.seeds import generator
 from fedflower.training.client_data import Batch, ClientData
 from fedflower.training.optimizer import Optimizer, fresh_moments
 from fedflower.training.schedules import learning_rate

@@ -1,0 +1,1 @@
+"""All that a config stands for, loaded and checked, and what it will need."""

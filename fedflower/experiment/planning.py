@@ -1,0 +1,202 @@
+"""What a run will need: memory, disk, traffic and time."""
+
+import math
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedflower.base import machine
+from fedflower.base.errors import InputError
+from fedflower.config import Config
+from fedflower.data import normalization
+from fedflower.experiment.inputs import Inputs
+from fedflower.experiment.preparation import Experiment
+from fedflower.experiment.worker import Task, Worker
+from fedflower.strategies import sample_size
+from fedflower.training.device import keep_freed_memory, training_device
+
+# Memory that no model adds to, counted as in benchmarks/memory.py.
+_FLOWER_AND_RAY_BYTES = 1.5e9
+_IDLE_WORKER_BYTES = 0.5e9
+_MOST_WORKERS_PER_GPU = 8
+_ROUND_LATENCY_SECONDS = 0.15
+_COPY_BYTES_PER_SECOND = 5e9
+
+
+def clients_per_round(config: Config) -> int:
+    if config.strategy in ("gossip", "cyclic"):
+        return config.num_clients
+    return sample_size(config.num_clients, config.fraction_train, config.clients_per_round)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How a simulation uses this machine."""
+
+    workers: int
+    gpus: int
+    memory_bytes: float
+    most_workers: int  # that memory allows
+
+    @property
+    def gpu_share(self) -> float:
+        """Rounded down, since Ray counts in ten-thousandths and the shares of one GPU must not exceed it."""
+        return math.floor(1e4 / math.ceil(self.workers / self.gpus)) / 1e4 if self.gpus else 0.0
+
+
+def on_its_device(inputs: Inputs) -> Experiment:
+    """An experiment whose trial runs where its workers will."""
+    return Experiment.prepare(inputs, inputs.classes, training_device(inputs.config).type)
+
+
+def place(experiment: Experiment) -> Placement:
+    """As many workers as cores, clients and memory allow. Refuses a run that cannot fit."""
+    config, size = experiment.config, experiment.model_bytes
+    gpus = torch.cuda.device_count() if training_device(config).type == "cuda" else 0
+    batch = min(config.batch_size, max(map(len, experiment.inputs.rows)))
+    per_image = 1.5 * _activation_bytes(experiment)
+    models = size * 10.0 + 3 * experiment.state_bytes
+    if config.transport == "arrays":  # three messages per worker, each copied by Flower and Ray
+        topology = experiment.inputs.topology
+        models += 6 * max(64e6, size * (2 + (topology.degree if topology else 0)) + 2 * experiment.state_bytes)
+    per_worker = _IDLE_WORKER_BYTES + models + (0 if gpus else batch * per_image)
+    fixed, available = _FLOWER_AND_RAY_BYTES + 12 * size, machine.available_memory()
+
+    fitting = int((available - fixed) // per_worker)
+    most = fitting
+    if gpus:
+        free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus))
+        per_gpu = int(0.8 * free // (_IDLE_WORKER_BYTES + models + batch * per_image))
+        if gpus * per_gpu < max(1, config.workers):
+            remedy = f"workers = {gpus * per_gpu}" if per_gpu else "A smaller batch-size or model"
+            raise InputError(f"The run does not fit in the {machine.in_bytes(free)} free on a GPU. {remedy} would fit.")
+        most = min(most, gpus * min(per_gpu, _MOST_WORKERS_PER_GPU))
+    useful = 1 if config.strategy == "cyclic" else clients_per_round(config)
+    workers = config.workers or max(1, min(machine.cores() // config.threads, useful, most))
+    if workers > fitting:
+        largest_batch = int((available - fixed - _IDLE_WORKER_BYTES - models) // per_image)
+        remedy = f"batch-size = {largest_batch} on one worker" if largest_batch >= 2 else "Only a smaller model"
+        remedy = f"workers = {fitting}" if fitting > 0 else remedy
+        raise InputError(
+            f"The run needs about {machine.in_bytes(fixed + workers * per_worker)} of memory, and "
+            f"{machine.in_bytes(available)} is available. {remedy} would fit."
+        )
+    return Placement(workers, gpus, fixed + workers * per_worker, max(most, workers))
+
+
+def disk_bytes(experiment: Experiment, simulated: bool = True, generations: int | None = None) -> int:
+    """By default the run folder at its largest: a round being written, the one before, and the checkpoint's."""
+    config, clients = experiment.config, experiment.config.num_clients
+    stock = sum(value.nbytes for value in experiment.initial_state.values())
+    stored = experiment.model_bytes * (clients if config.strategy in ("gossip", "pfedla") else 1)
+    if config.strategy == "pfedla":
+        stored += clients * 8 * 101 * (300 + len(experiment.network.layers()) * clients)
+    if generations is None:
+        generations = 2 if config.checkpoint_every == 1 else 3
+    active = clients_per_round(config)
+    with_state = min(clients, active * config.num_server_rounds)
+    rewritten = min(with_state, active * config.checkpoint_every) * (generations - 1) * (config.num_server_rounds > 1)
+    states = experiment.state_bytes * (with_state + rewritten) if simulated and generations else 0
+    kept = len(config.kept_rounds) * (1 + min(active, len(config.kept_clients))) * stock
+    return generations * stored + states + kept + 3 * stock
+
+
+def check_disk(experiment: Experiment, folder: Path, simulated: bool = True) -> None:
+    needed, free = disk_bytes(experiment, simulated), free_disk(folder)
+    if needed > free:
+        fewer = int(experiment.config.num_clients * free / needed)
+        grows_with_clients = experiment.config.strategy in ("gossip", "pfedla") or experiment.state_bytes
+        smaller = (
+            f"here, about num-clients = {fewer} would fit" if grows_with_clients and fewer else "or keep fewer models"
+        )
+        raise InputError(
+            f"The run needs about {machine.in_bytes(needed)} of disk, and {folder} has {machine.in_bytes(free)} free. "
+            f"Put output-dir on a larger disk; {smaller}."
+        )
+
+
+def free_disk(folder: Path) -> int:
+    return shutil.disk_usage(next(place for place in (folder, *folder.resolve().parents) if place.exists())).free
+
+
+def models_received(experiment: Experiment) -> float:
+    """By a client that takes part, per round, on average."""
+    topology = experiment.inputs.topology
+    return float(topology.step_degrees(1).mean()) if topology else 1.0
+
+
+def traffic_bytes(experiment: Experiment) -> float:
+    """What the algorithm moves in a round, each transfer once."""
+    ways = 2 if experiment.config.strategy in ("fedavg", "pfedla") else 1
+    return ways * clients_per_round(experiment.config) * models_received(experiment) * experiment.model_bytes
+
+
+@dataclass(frozen=True)
+class Speed:
+    seconds_per_trained_image: float
+    seconds_per_scored_image: float
+
+    @classmethod
+    def trial(cls, experiment: Experiment) -> "Speed":
+        """Time a few steps of the real trainer, with the state of a returning client."""
+        inputs, network = experiment.inputs, experiment.network
+        assert inputs.dataset is not None
+        size, rows = network.architecture.input_size, max(inputs.rows, key=len)[: experiment.config.batch_size]
+        config = experiment.config.replace(
+            local_epochs=1 if size > 64 else 10,
+            eval_clients=False,
+            eval_samples=max(16, 2**18 // size**2),
+            fedala_max_epochs=1,
+        )
+        torch.set_num_threads(config.threads)
+        keep_freed_memory()
+        worker = Worker(config, network, inputs.dataset, *normalization(config, inputs.dataset))
+        try:
+            state = worker.train(Task(0, 1, rows, experiment.first_model, {})).state
+            worker.score_test()
+            began = time.perf_counter()
+            worker.train(Task(0, 2, rows, experiment.first_model, state))
+        except Exception as error:
+            raise InputError(
+                f"A trial of {config.model} with local-rule = {config.local_rule} raised {error!r}"
+            ) from None
+        trained = time.perf_counter()
+        worker.score_test()
+        images = config.local_epochs * len(rows)
+        return cls((trained - began) / images, (time.perf_counter() - trained) / len(worker.test_rows))
+
+    def run_seconds(self, experiment: Experiment, placement: Placement) -> float:
+        # The trial had a whole GPU, so workers that share one are not counted as faster.
+        workers = min(placement.gpus or placement.workers, placement.workers)
+        config, inputs, active = experiment.config, experiment.inputs, clients_per_round(experiment.config)
+        assert inputs.dataset is not None
+        images = config.local_epochs * np.mean([len(rows) for rows in inputs.rows])
+        copies = (8 + models_received(experiment)) * experiment.model_bytes + 8 * experiment.state_bytes
+        per_client = images * self.seconds_per_trained_image + copies / _COPY_BYTES_PER_SECOND
+        test = min(len(inputs.dataset.test or ()), config.eval_samples or math.inf)
+        scored = test * (1.2 + active * config.eval_clients)
+        scored += config.num_clients * config.personalised_samples * experiment.scores_personalised
+        evaluations = math.ceil(config.num_server_rounds / (config.eval_every or config.num_server_rounds))
+        per_round = _ROUND_LATENCY_SECONDS + math.ceil(active / workers) * per_client
+        return config.num_server_rounds * per_round + evaluations * scored * self.seconds_per_scored_image / workers
+
+
+def _activation_bytes(experiment: Experiment) -> float:
+    """What the backward pass keeps per image, found by watching one forward pass."""
+    network, saved = experiment.network, {}
+
+    def note(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    size = network.architecture.input_size
+    network.module.eval()
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        network(network.flat.new_zeros(1, size, size, 3).permute(0, 3, 1, 2))
+    saved.pop(network.flat.untyped_storage().data_ptr(), None)
+    return max(1, sum(saved.values()))

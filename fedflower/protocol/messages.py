@@ -1,0 +1,32 @@
+"""What the server and the ClientApp tell each other, beside the strategies' own records."""
+
+from pydantic import BaseModel, ConfigDict
+
+from fedflower.config import Config, Scalar
+
+TASK, STATE, HAS_STATE = "task", "state", "has-state"
+
+
+class Job(BaseModel):
+    """All that a node needs to know of a run. It travels in each message, since a device remembers nothing."""
+
+    model_config = ConfigDict(frozen=True)
+
+    settings: dict[str, Scalar]
+    run_id: str
+    classes: tuple[str, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    image_size: int
+    input_size: int
+    fast_path: bool
+    server_has_test: bool
+
+    @property
+    def config(self) -> Config:
+        return Config.parse(self.settings)
+
+
+def settings_for_nodes(config: Config) -> dict[str, Scalar]:
+    private = ("topology-data", "output-dir", "resume", "queue", "init-weights")
+    return {key: value for key, value in config.to_dict().items() if key not in private}

@@ -1,0 +1,32 @@
+"""The server's first question to a node, and its answer."""
+
+from pydantic import BaseModel
+
+from fedflower.config import Scalar
+
+
+class NodeQuery(BaseModel):
+    """The server's first question to a node."""
+
+    settings: dict[str, Scalar]
+    image_size: int
+    server_has_test: bool
+    shared_file: str
+
+
+class NodeReport(BaseModel):
+    """A node's answer. Of a device's own data it tells the class names and a hash, nothing more."""
+
+    version: str
+    partition_id: int | None = None
+    problem: str = ""
+    has_cuda: bool = False
+    own_classes: tuple[str, ...] = ()
+    own_fingerprint: str = ""
+
+    # Simulation only
+    simulated_nodes: int = 0
+    workers: int = 1
+    shares_disk: bool = False
+    gpu_ids: tuple[str, ...] = ()
+    cluster_gpus: float = 0

@@ -1,0 +1,71 @@
+"""An existing Ray cluster: a head that has no CPUs to give, and a worker node. And Ray's logical GPUs."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+
+import pytest
+
+from fedflower.launch.progress import Display
+from fedflower.launch.submission import submit
+from fedflower.launch.superlink import private_superlink
+from fedflower.runs.reader import load_run
+from tests.support.live_fleet import kill_tree
+from tests.support.real_flower import SMALL, as_options, bits, environment, fedflower, finished, simulate_all
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = SMALL | {"strategy": "gossip", "topology": "ring", "local-rule": "moon"}
+HEAD_AND_WORKER = """
+from ray.cluster_utils import Cluster
+
+cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+cluster.add_node(num_cpus=2)
+print(cluster.address, flush=True)
+input()
+"""
+
+
+@pytest.fixture(scope="module")
+def one_machine(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("local")
+    return finished(simulate_all(folder, {"run": SETTINGS}, workers=2, gpus=1)["run"])
+
+
+def test_workers_share_a_logical_gpu(one_machine):
+    assert one_machine.info["hardware"]["workers"] == 2
+    assert "The workers share 1 GPU" in (one_machine.path.parent / "flower.log").read_text()
+
+
+def test_an_unused_gpu_is_pointed_out_with_the_flag(tmp_path):
+    with private_superlink() as connection, Display(["run"]) as display, open(tmp_path / "log", "w") as log:
+        submit(connection, SETTINGS | {"output-dir": str(tmp_path / "run")}, "init-args-num-gpus=1", display, log)
+    assert "client-resources-num-gpus=0.25" in (tmp_path / "log").read_text()
+
+
+def without_access_to(folder):
+    """A command prefix under which `folder` is another, empty one. It needs root."""
+    prefix = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(folder)]
+    return prefix if os.geteuid() == 0 and subprocess.call([*prefix, "true"]) == 0 else []
+
+
+def test_workers_need_not_share_a_disk(one_machine, tmp_path):
+    (private := tmp_path / "private").mkdir()
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+        cluster = environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, RAY_TMPDIR=scratch)
+        command = [*without_access_to(private), sys.executable, "-c", HEAD_AND_WORKER]
+        nodes = subprocess.Popen(command, env=cluster, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        stack.callback(kill_tree, nodes)
+        address = nodes.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        options = as_options(SETTINGS | {"num-server-rounds": 2})
+        done = fedflower("run", "--out", private / "run", *options, env=cluster | {"RAY_ADDRESS": address})
+    assert done.returncode == 0, done.stderr
+    assert all(line["bytes_relayed"] > line["bytes_total"] for line in load_run(private / "run").metrics)
+
+    # The clients' state came back to the run folder, so the run can go on without the cluster.
+    assert fedflower("resume", private / "run", "--rounds", 4).returncode == 0
+    assert bits(private / "run") == bits(one_machine.path)

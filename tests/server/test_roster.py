@@ -1,0 +1,108 @@
+"""Who may host which client, and what a device with its own data gives away."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from fedflower import client_app
+from fedflower.base.errors import InputError, RunError
+from fedflower.runs.reader import load_run
+from fedflower.server import roster
+from fedflower.server.run import run_on_grid
+from tests.support.fake_grid import FIRST_NODE, FakeGrid
+from tests.support.images import write_images
+from tests.support.real_flower import SMALL
+
+pytestmark = pytest.mark.usefixtures("message_identity")
+
+
+def settings_in(folder, **changes):
+    return SMALL | {"num-clients": 3, "fraction-train": 1.0, "output-dir": str(folder), "join-timeout": 0.2} | changes
+
+
+@pytest.mark.parametrize(
+    ("node_config", "message"),
+    [
+        ({"partition-id": 0}, "both have partition-id 0"),
+        ({"partition-id": "two"}, "needs partition-id"),
+        ({"datset": "photos"}, "Did you mean 'dataset'"),
+        ({"dataset": "/nowhere/photos"}, "partition-id 2.*/nowhere/photos"),
+    ],
+)
+def test_a_wrong_device_is_refused_by_name(tmp_path, node_config, message):
+    with pytest.raises(InputError, match=message):
+        run_on_grid(FakeGrid(client_app.app, 3, {2: node_config}), settings_in(tmp_path))
+
+
+def test_too_few_devices_end_the_wait(tmp_path):
+    with pytest.raises(RunError, match="no device has partition-id 1, 2"):
+        run_on_grid(FakeGrid(client_app.app, 1), settings_in(tmp_path))
+
+
+def test_a_device_rejoins_under_a_new_node_id_with_its_state(tmp_path):
+    def restarts(message, context):
+        if context.node_id == FIRST_NODE + 2:
+            number = message.content["config"].get("server-round")
+            if number == 1:
+                away.update(grid.node_configs.pop(FIRST_NODE + 2))
+        elif message.content["config"].get("server-round") == 2:
+            grid.node_configs[999] = away
+        return client_app.app(message, context)
+
+    grid, away = FakeGrid(restarts, 3), {}
+    run_on_grid(grid, settings_in(tmp_path, **{"local-rule": "moon"}))
+    assert [line["failures"] for line in load_run(tmp_path).metrics] == [{}, {"2": "offline"}, {}, {}]
+
+
+def test_own_data_stays_on_the_device_and_may_not_change(tmp_path):
+    own, seen = write_images(tmp_path / "own", {"3": 4, "7": 3}, 20), []
+
+    def watched(message, context):
+        seen.append((message.content, (reply := client_app.app(message, context)).content))
+        return reply
+
+    settings = settings_in(tmp_path / "run", **{"num-clients": 1, "num-server-rounds": 1})
+    run_on_grid(FakeGrid(watched, 1, {0: {"dataset": own}}), settings)
+    request, reply = seen[-1]
+    assert "rows" not in request["task"]
+    assert (set(reply), list(reply["arrays"]), reply["metrics"]["num-examples"]) == (
+        {"arrays", "metrics"},
+        ["weights"],
+        7,
+    )
+
+    (tmp_path / "own" / "3" / "0.png").unlink()
+    with pytest.raises(InputError, match=r"partition-id 0.*data differs"):
+        run_on_grid(FakeGrid(watched, 1, {0: {"dataset": own}}), {"resume": str(tmp_path / "run"), "resume-rounds": 2})
+
+
+def test_devices_spell_a_class_in_any_case(tmp_path):
+    own = [{"Cat": 5, "dog10": 5}, {"cat": 5, "dog2": 5}]
+    configs = {index: {"dataset": write_images(tmp_path / str(index), counts, 8)} for index, counts in enumerate(own)}
+    changes = {"dataset": "devices", "num-clients": 2, "num-server-rounds": 1}
+    run_on_grid(FakeGrid(client_app.app, 2, configs), settings_in(tmp_path / "run", **changes))
+    run = load_run(tmp_path / "run")
+    assert (run.info["classes"], run.metrics[0]["failures"]) == (["Cat", "dog2", "dog10"], {})
+
+
+def test_a_refused_latecomer_never_displaces_a_device(tmp_path):
+    def stumbles(message, context):
+        if (context.node_id, message.content["config"].get("server-round")) == (FIRST_NODE, 1):
+            grid.node_configs[999] = {"partition-id": 0, "dataset": "/nowhere"}
+            raise RuntimeError("flat battery")
+        return client_app.app(message, context)
+
+    grid = FakeGrid(stumbles, 3)
+    run_on_grid(grid, settings_in(tmp_path))
+    assert [line["failed_clients"] for line in load_run(tmp_path).metrics] == [[0], [], [], []]
+
+
+@pytest.mark.parametrize(
+    ("has_ray", "awaited"), [(True, "Ray's workers"), (False, "devices with partition-id 0, 1, 2")]
+)
+def test_a_long_wait_says_what_it_is_for(tmp_path, monkeypatch, capsys, has_ray, awaited):
+    monkeypatch.setattr(roster, "_REMIND_SECONDS", 0)
+    monkeypatch.setattr(roster, "sys", SimpleNamespace(modules={"ray"} if has_ray else set()))
+    with pytest.raises(RunError):
+        run_on_grid(FakeGrid(client_app.app, 0), settings_in(tmp_path))
+    assert f"Waiting for {awaited}." in capsys.readouterr().out
