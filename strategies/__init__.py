@@ -13,10 +13,21 @@ from .gossip import Gossip
 from .messages import ReplyWriter, clients_of, slot_key, starting_model
 from .pfedla import PFedLA
 from .store import DamagedStoreError, ModelFile, ModelStore
+from .traits import Traits
 from .windowed_grid import WindowedGrid
+
+STRATEGIES: dict[str, type[RoundStrategy]] = {kind.name: kind for kind in (FedAvg, Gossip, CyclicTransfer, PFedLA)}
+AGGREGATORS = ("mean",)
+CODECS = ("none",)
+
+
+def strategy_class(name: str) -> type[RoundStrategy]:
+    return STRATEGIES[name]
+
 
 __all__ = [
     "DROPPED_OUT",
+    "STRATEGIES",
     "Average",
     "CyclicTransfer",
     "DamagedStoreError",
@@ -34,6 +45,7 @@ __all__ = [
     "ReplyWriter",
     "RoundStrategy",
     "Traffic",
+    "Traits",
     "Update",
     "WindowedGrid",
     "clients_of",
@@ -42,5 +54,6 @@ __all__ = [
     "sample_size",
     "slot_key",
     "starting_model",
+    "strategy_class",
     "to_record",
 ]

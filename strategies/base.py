@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from logging import INFO
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -15,6 +15,7 @@ from .arrays import Layout, Model, from_record, to_record
 from .exchange import Exchange, Traffic, Update
 from .fleet import Fleet
 from .messages import pack_mixtures
+from .traits import Traits
 from .windowed_grid import LazyMessages, WindowedGrid
 
 
@@ -23,6 +24,14 @@ class RoundStrategy(Strategy):
 
     Left as they are, the first two ask every client to train from one stored model.
     """
+
+    name: ClassVar[str] = ""
+    label: ClassVar[str] = ""
+    uses_graph: ClassVar[bool] = False
+    samples_clients: ClassVar[bool] = False
+    sequential: ClassVar[bool] = False
+    personalises: ClassVar[bool] = False
+    config_keys: ClassVar[tuple[str, ...] | None] = ()
 
     layout: Layout
     training: Exchange
@@ -33,6 +42,10 @@ class RoundStrategy(Strategy):
         self.store = self.fleet.store
         self.extra_metrics: dict[str, float] = {}
         self._latest: ArrayRecord | None = None
+
+    @classmethod
+    def traits(cls) -> Traits:
+        return Traits(cls.label, cls.uses_graph, cls.samples_clients, cls.sequential, cls.personalises, cls.config_keys)
 
     def select(self, server_round: int) -> list[int]:
         return list(range(self.fleet.num_clients))

@@ -19,6 +19,9 @@ class CyclicTransfer(RoundStrategy):
     Where one message serves several clients, its config says "chained": each starts from the one before.
     """
 
+    name, label = "cyclic", "Cyclic"
+    sequential = True
+
     def __init__(self, fleet: Fleet | int, hop_timeout: float | None = 3600) -> None:
         super().__init__(fleet)
         self.hop_timeout = hop_timeout

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Literal
+from typing import ClassVar, Literal
 
 from .arrays import Average, Model
 from .base import RoundStrategy
@@ -21,6 +21,9 @@ def sample_size(num_clients: int, fraction_train: float, clients_per_round: int 
 class SamplingStrategy(RoundStrategy):
     """Draws each round's clients uniformly without replacement, from the fleet's seed and the round."""
 
+    samples_clients = True
+    config_keys: ClassVar[tuple[str, ...] | None] = ("fraction-train", "clients-per-round")
+
     def __init__(self, fleet: Fleet | int, fraction_train: float = 1.0, clients_per_round: int = 0) -> None:
         super().__init__(fleet)
         self.sample_size = sample_size(self.fleet.num_clients, fraction_train, clients_per_round)
@@ -32,6 +35,9 @@ class SamplingStrategy(RoundStrategy):
 
 class FedAvg(SamplingStrategy):
     """w = sum_i p_i w_i over the clients that answered, with p_i uniform or in proportion to their examples."""
+
+    name, label = "fedavg", "FedAvg"
+    config_keys = ("fraction-train", "clients-per-round", "weighting")
 
     def __init__(
         self,

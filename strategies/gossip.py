@@ -34,6 +34,9 @@ class Graph(Protocol):
 
 
 class Gossip(RoundStrategy):
+    name, label = "gossip", "Gossip"
+    uses_graph = True
+
     def __init__(self, topology: Graph, fleet: Fleet | None = None) -> None:
         super().__init__(fleet or topology.num_clients)
         if topology.num_clients != self.fleet.num_clients:

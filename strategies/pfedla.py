@@ -29,6 +29,10 @@ class PFedLA(SamplingStrategy):
     Whatever lies in no layer stays each client's own.
     """
 
+    name, label = "pfedla", "pFedLA"
+    personalises = True
+    config_keys = ("fraction-train", "clients-per-round", "pfedla-learning-rate")
+
     def __init__(
         self,
         fleet: Fleet | int,

@@ -12,22 +12,6 @@ def keys(markdown: Annotated[bool, typer.Option("--markdown", help="As the table
     Example:
       fedflower keys | grep moon
     """
-    import json
+    from fedflower.config.reference import commented_toml, markdown_table
 
-    from fedflower.config import FIELDS, choices
-
-    if markdown:
-        print("| Key | Default | Allowed | Meaning |\n|---|---|---|---|")
-    for key, field in FIELDS.items():
-        signs = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
-        limits = [
-            f"{sign} {getattr(limit, name):,.10g}"
-            for limit in field.metadata
-            for name, sign in signs.items()
-            if hasattr(limit, name)
-        ]
-        allowed, default = ", ".join(choices(key)) or " and ".join(limits), json.dumps(field.default)
-        if markdown:
-            print(f"| `{key}` | `{default}` | {allowed} | {field.description} |")
-        else:
-            print(f"{f'{key} = {default}':<36}# {field.description}{f' ({allowed})' if allowed else ''}")
+    print(markdown_table() if markdown else commented_toml(), end="")

@@ -10,10 +10,11 @@ from typing import Any
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.base.text import decode_text
-from fedflower.config import DEVICE_DATA, FIELDS, Config, canonical_key
+from fedflower.config.catalogue import KEYS, canonical_key
+from fedflower.config.schema import Config
+from fedflower.config.values import read_float
 
 MAX_FILE_BYTES = 16 * 2**20
-_INPUT_KEYS = ("dataset", "topology", "init-weights")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -73,7 +74,7 @@ def read_toml(file: Path) -> dict[str, Any]:
     # Text pasted from a web page can have no-break spaces, which nobody can see, around its `=`.
     text = re.sub(r"(?m)^[^=\n]*=[^\S\n]*", lambda start: start[0].replace("\xa0", " "), text)
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(text, parse_float=read_float)
     except tomllib.TOMLDecodeError as error:
         place = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
@@ -106,35 +107,28 @@ def resolve_paths(values: Mapping[str, Any], base: Path, remote: bool = False) -
     """Make the paths of inputs absolute. They are sought in `base`, then in the current directory."""
     resolved = dict(values)
     for key, value in values.items():
-        if not isinstance(value, str) or not value.strip():
+        place = KEYS[key].path if key in KEYS else None
+        if not place or (remote and place == "server") or not isinstance(value, str) or not value.strip():
             continue
         path = Path(os.path.expanduser(value.strip()))
-        if key in (("topology",) if remote else _INPUT_KEYS) and not _is_built_in(key, value):
-            found = (place for place in (base / path, Path.cwd() / path) if os.path.exists(place))
+        # A folder that happens to be called `ring` or `digits` must not change what the name means.
+        if canonical_key(value) not in KEYS[key].choices:
+            found = (file for file in (base / path, Path.cwd() / path) if os.path.exists(file))
             resolved[key] = str(existing.resolve()) if (existing := next(found, None)) else os.path.expanduser(value)
     return resolved
-
-
-def _is_built_in(key: str, value: str) -> bool:
-    # A folder that happens to be called `ring` or `digits` must not change what the name means.
-    if key == "topology":
-        from fedflower.topologies import KINDS
-
-        return canonical_key(value) in KINDS
-    return key == "dataset" and canonical_key(value) in ("digits", "cifar10", DEVICE_DATA)
 
 
 def _typed(key: str, text: str) -> Any:
     """The key's own type where the text allows it; otherwise the text, which validation then explains."""
     if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]
-    annotation = FIELDS[key].annotation if key in FIELDS else str
+    annotation = KEYS[key].type if key in KEYS else str
     if annotation is bool:
         return _BOOLEANS.get(text.lower(), text)
     if annotation in (int, float):
-        for number_type in (int, float):
+        for read_number in (int, read_float):
             try:
-                return number_type(text)
+                return read_number(text)
             except ValueError:
                 continue
     return text

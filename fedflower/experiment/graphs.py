@@ -21,7 +21,7 @@ def topology_of(config: Config) -> Topology:
 
 def with_embedded_topology(config: Config) -> Config:
     """Put a user's graph into `topology-data`, so that the run needs neither their file nor their code."""
-    if config.strategy != "gossip" or config.topology_data or config.topology in KINDS:
+    if not config.traits.uses_graph or config.topology_data or config.topology in KINDS:
         return config
     try:
         return config.replace(topology_data=to_text(topology_of(config.replace(gossip_steps=1))))

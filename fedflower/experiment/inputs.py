@@ -25,7 +25,7 @@ class Inputs:
     def load(cls, config: Config, rows: list[np.ndarray] | None = None) -> "Inputs":
         """`rows` is a resumed run's split."""
         config = with_embedded_topology(config)
-        topology = topology_of(config) if config.strategy == "gossip" else None
+        topology = topology_of(config) if config.traits.uses_graph else None
         if config.dataset == DEVICE_DATA:
             return cls(config, None, [], topology)
         dataset = load_dataset(config)

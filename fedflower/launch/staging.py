@@ -7,6 +7,7 @@ from pathlib import Path
 import tomli_w
 
 import fedflower
+from fedflower.config import Config
 
 
 def stage_app(target: Path) -> Path:
@@ -21,6 +22,6 @@ def stage_app(target: Path) -> Path:
 
     project = tomllib.loads((package / "app.toml" if is_wheel else package.parent / "pyproject.toml").read_text())
     metadata = {key: value for key, value in project["project"].items() if key not in ("readme", "license")}
-    app = {**project["tool"]["flwr"]["app"], "fab-include": ["fedflower/**/*.py"]}
+    app = {**project["tool"]["flwr"]["app"], "fab-include": ["fedflower/**/*.py"], "config": Config().to_dict()}
     (target / "pyproject.toml").write_text(tomli_w.dumps({"project": metadata, "tool": {"flwr": {"app": app}}}))
     return target

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict
 
-from fedflower.config import Config, Scalar
+from fedflower.config import KEYS, Config, Role, Scalar
 
 TASK, STATE, HAS_STATE = "task", "state", "has-state"
 
@@ -28,5 +28,4 @@ class Job(BaseModel):
 
 
 def settings_for_nodes(config: Config) -> dict[str, Scalar]:
-    private = ("topology-data", "output-dir", "resume", "queue", "init-weights")
-    return {key: value for key, value in config.to_dict().items() if key not in private}
+    return {k: v for k, v in config.changes().items() if not (KEYS[k].stays_on_server or KEYS[k].role is Role.LAUNCH)}

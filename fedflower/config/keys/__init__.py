@@ -1,0 +1,29 @@
+"""Every config key, declared once beside the others of its owner."""
+
+from fedflower.config.keys.data import DataKeys, SplitKeys
+from fedflower.config.keys.faults import FaultKeys
+from fedflower.config.keys.federation import ExchangeKeys, FederationKeys, StrategyKeys
+from fedflower.config.keys.graph import GraphKeys
+from fedflower.config.keys.model import ModelKeys
+from fedflower.config.keys.running import EvaluationKeys, ExecutionKeys, OutputKeys
+from fedflower.config.keys.training import OptimizerKeys, RuleKeys, TrainingKeys
+
+
+# pydantic lists the fields of the last base first.
+class AllKeys(
+    OutputKeys,
+    ExecutionKeys,
+    FaultKeys,
+    EvaluationKeys,
+    RuleKeys,
+    OptimizerKeys,
+    TrainingKeys,
+    ModelKeys,
+    SplitKeys,
+    DataKeys,
+    ExchangeKeys,
+    GraphKeys,
+    StrategyKeys,
+    FederationKeys,
+):
+    pass

@@ -1,0 +1,25 @@
+"""What a strategy declares of itself, so that no other code needs to know its name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Traits:
+    """A run folder stores these, so that a report runs none of the user's code. RoundStrategy explains each."""
+
+    label: str
+    uses_graph: bool = False
+    samples_clients: bool = False
+    sequential: bool = False
+    personalises: bool = False
+    config_keys: tuple[str, ...] | None = ()
+    """None where any of the keys that strategies own may be read."""
+
+    def reads(self, key: Any) -> bool:
+        return key.owner == "strategy" if self.config_keys is None else key.name in self.config_keys
+
+    @property
+    def is_centralized(self) -> bool:
+        """A server samples clients, and keeps one model for all."""
+        return self.samples_clients and not (self.uses_graph or self.personalises)
