@@ -1,10 +1,14 @@
 """The ClientApp. Flower also imports this in processes that never train, so torch is imported late."""
 
 import sys
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
+
+if TYPE_CHECKING:
+    from fedflower.client.handlers import Client
 
 app = ClientApp()
 
@@ -21,16 +25,24 @@ def query(message: Message, context: Context) -> Message:
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    from fedflower.client.handlers import Request
-
-    return Message(Request(message.content, context.node_config).answer(Request.train), reply_to=message)
+    return Message(_client(context).train(message.content), reply_to=message)
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    from fedflower.client.handlers import Request
+    return Message(_client(context).evaluate(message.content), reply_to=message)
 
-    return Message(Request(message.content, context.node_config).answer(Request.evaluate), reply_to=message)
+
+def _client(context: Context) -> "Client":
+    # A Ray worker serves many simulated nodes, whose ids play no part in training.
+    return _client_with(tuple((key, value) for key, value in context.node_config.items() if key != "partition-id"))
+
+
+@lru_cache(maxsize=1)
+def _client_with(node_config: tuple[tuple[str, Any], ...]) -> "Client":
+    from fedflower.client.handlers import Client
+
+    return Client(dict(node_config))
 
 
 def _let_ray_restart_dead_workers() -> None:

@@ -4,30 +4,40 @@ import json
 import logging
 import threading
 import traceback
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedflower.base.errors import InputError, RunError
-from fedflower.protocol.events import Topic, announce
+from fedflower.protocol.events import RunEnded, emit, emitting_json
 
 app = ServerApp()
 
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    queue: list[Mapping[str, Any]] = [context.run_config]
-    if file := context.run_config.get("queue"):
-        queue = json.loads(Path(str(file)).read_bytes())
-    elif context.run_config.get("resume"):
-        queue = [grid.run.override_config]  # the app's defaults must not count as changes to the stored config
-    errors = [error for settings in queue if (error := _attempt(grid, settings))]
+    errors = []
+    with emitting_json(context.run_config.get("emit-events") is True):
+        for settings in _requests(grid, context):
+            emit(ended := _attempt(grid, settings))
+            errors += [ended.error] if ended.error else []
     if errors:
         _silence_flowers_tracebacks()
         raise RunError(errors[0])  # only an exception makes Flower mark the run as failed
+
+
+def _requests(grid: Grid, context: Context) -> Iterator[Mapping[str, Any]]:
+    if queue := context.run_config.get("queue"):
+        # A line is one run's settings, or a list of them. From a named pipe, they come as the command decides on them.
+        with open(str(queue), encoding="utf-8") as lines:
+            for line in lines:
+                yield from content if isinstance(content := json.loads(line), list) else [content]
+    elif context.run_config.get("resume"):
+        yield grid.run.override_config  # the app's defaults must not count as changes to the stored config
+    else:
+        yield context.run_config
 
 
 def _silence_flowers_tracebacks() -> None:
@@ -36,18 +46,13 @@ def _silence_flowers_tracebacks() -> None:
     logging.getLogger("flwr").addFilter(lambda record: not record.exc_info and "Traceback" not in record.getMessage())
 
 
-def _attempt(grid: Grid, settings: Mapping[str, Any]) -> str:
-    """Returns the error's message, or nothing."""
-    error = ""
+def _attempt(grid: Grid, settings: Mapping[str, Any]) -> RunEnded:
     try:
         from fedflower.server.run import run_on_grid
 
-        run_on_grid(grid, settings)
+        return RunEnded(summary=run_on_grid(grid, settings))
     except (InputError, RunError) as expected:
-        error = str(expected)
+        return RunEnded(error=str(expected))
     except Exception as unexpected:
         traceback.print_exc()
-        error = f"{type(unexpected).__name__}: {unexpected}"
-    announce(Topic.ERROR, error)
-    announce(Topic.END, "failed" if error else "finished")
-    return error
+        return RunEnded(error=f"{type(unexpected).__name__}: {unexpected}")

@@ -1,4 +1,4 @@
-"""Measure and plot how far twin runs drift apart."""
+"""Measure how far twin runs drift apart."""
 
 import math
 from collections.abc import Sequence
@@ -7,17 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from torch.nn import functional
 
-from fedflower.analysis.output import write_csv, write_png
 from fedflower.data import load_dataset
 from fedflower.data.batches import to_tensor
 from fedflower.models.stored import load_model, preprocessor
 from fedflower.models.weights import read_state
+from fedflower.report.drift_drawing import DriftCurves, drift_figure
+from fedflower.report.files import write_csv, write_png
 from fedflower.runs.folder import kept_model_file
 from fedflower.runs.reader import Run
-from fedflower.strategies import sample_size
+from fedflower.strategies import sample_size, strategy_class
 from fedflower.training.scoring import fixed_sample
 
 PROBE_IMAGES = 500
@@ -44,7 +44,7 @@ class Drift:
 
 def drift(original: Run, twins: Sequence[Run]) -> Drift:
     config, rounds = original.config, original.config.kept_rounds
-    is_gossip = config.strategy == "gossip"
+    traits = config.traits
 
     def mean_distance(clients: Sequence[int | None]) -> np.ndarray:
         found = [[_distance(original, twin, number, c) for twin in twins for c in clients] for number in rounds]
@@ -55,11 +55,11 @@ def drift(original: Run, twins: Sequence[Run]) -> Drift:
     changes = np.mean([np.abs(_probe_losses(twin) - losses) for twin in twins], axis=0)
     sampled = sample_size(config.num_clients, config.fraction_train, config.clients_per_round)
     return Drift(
-        f"Gossip {Path(config.topology).name}" if is_gossip else f"FedAvg-{sampled}",
+        f"{traits.label} {Path(config.topology).name}" if traits.uses_graph else f"{traits.label}-{sampled}",
         config.strategy,
         rounds,
         mean_distance([None]),
-        mean_distance(config.kept_clients if is_gossip else [None]),
+        mean_distance(config.kept_clients if traits.uses_graph else [None]),
         changes.max(axis=1),
         changes.mean(axis=1),
     )
@@ -75,26 +75,13 @@ def write_stability_table(drifts: Sequence[Drift], file: Path) -> None:
 
 
 def draw_stability(drifts: Sequence[Drift], file: Path) -> None:
-    titles = {"fedavg": "By participation", "gossip": "By topology"}
-    strategies = [strategy for strategy in titles if any(found.strategy == strategy for found in drifts)]
-    measures = ["client_distance", "largest_loss_change"]
-    figure = Figure(figsize=(4.8 * len(strategies), 7), layout="constrained")
-    grid = figure.subplots(len(measures), len(strategies), sharex=True, sharey="row", squeeze=False)
-    for row, measure in zip(grid, measures, strict=True):
-        row[0].set_ylabel(_MEASURES[measure])
-        for axes, strategy in zip(row, strategies, strict=True):
-            for found in drifts:
-                if found.strategy == strategy:
-                    axes.plot(found.rounds, getattr(found, measure), marker="o", markersize=3, label=found.label)
-            axes.grid(alpha=0.3)
-            axes.spines[["top", "right"]].set_visible(False)
-        row[0].set_ylim(bottom=0)
-    for top, bottom, strategy in zip(grid[0], grid[-1], strategies, strict=True):
-        top.set_title(titles[strategy])
-        bottom.set_xlabel("Round")
-        for text in top.legend(frameon=False).get_texts():
-            text.set_parse_math(False)
-    write_png(file, figure)
+    measures = {_MEASURES[name]: name for name in ("client_distance", "largest_loss_change")}
+    columns: dict[str, list[DriftCurves]] = {}
+    for found in drifts:
+        title = "By topology" if strategy_class(found.strategy).uses_graph else "By participation"
+        values = {label: getattr(found, name) for label, name in measures.items()}
+        columns.setdefault(title, []).append(DriftCurves(found.label, found.rounds, values))
+    write_png(file, drift_figure(columns))
 
 
 def _distance(first: Run, second: Run, server_round: int, client: int | None) -> float:

@@ -141,3 +141,16 @@ class Request:
         keep = [cast(int, self._instructions(slot)[key]) for key in ("state-round", "checkpoint-round")]
         states.prune(client, self.server_round, keep)
         states.save(client, self.server_round, state)
+
+
+class Client:
+    """Answers a node's messages, and owns all that is kept from one to the next."""
+
+    def __init__(self, node_config: UserConfig) -> None:
+        self.node_config = node_config
+
+    def train(self, content: RecordDict) -> RecordDict:
+        return Request(content, self.node_config).answer(Request.train)
+
+    def evaluate(self, content: RecordDict) -> RecordDict:
+        return Request(content, self.node_config).answer(Request.evaluate)

@@ -1,4 +1,4 @@
-"""Show the server's announcements: a progress bar in a terminal, a line now and then elsewhere."""
+"""Show the server's events: a progress bar in a terminal, a line now and then elsewhere."""
 
 import time
 from contextlib import AbstractContextManager
@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 
-from fedflower.protocol.events import Topic
+from fedflower.protocol.events import Event, FolderChosen, Note, RoundEnded, RunEnded, TrainingBegan
 
 _LINE_SECONDS = 30
 
@@ -48,6 +48,7 @@ class Display(AbstractContextManager["Display"]):
         )
         self._task = self._progress.add_task("Starting Flower", total=None, scores="")
         self._printed_at = time.monotonic()
+        self._shows_accuracy = False
 
     @property
     def is_done(self) -> bool:
@@ -61,38 +62,37 @@ class Display(AbstractContextManager["Display"]):
         if self._console.is_terminal:
             self._progress.stop()
 
-    def show(self, topic: Topic, text: str) -> None:
+    def show(self, event: Event) -> None:
         outcome = self.outcomes[self._index]
-        if topic is Topic.FOLDER:
-            outcome.folder = Path(text)
-        elif topic is Topic.RESULT:
-            outcome.summary.append(text)
-        elif topic is Topic.ERROR:
-            outcome.errors.append(text)
-        elif topic is Topic.ROUND:
-            self._show_round(text)
-        elif topic is Topic.NOTE and not self.terse:
-            self._console.print(text, style="dim")
-        elif topic is Topic.END:
-            if self.terse:
-                result = f"FAILED. {outcome.error}" if outcome.errors else " ".join(outcome.summary[:2])
-                self._console.print(f"{self._label()}: {result}")
-            outcome.ended, self._printed_at = True, time.monotonic()
-            self._index += 1
+        match event:
+            case FolderChosen():
+                outcome.folder = event.folder
+            case Note() if not self.terse:
+                self._console.print(event.text, style="dim")
+            case TrainingBegan():
+                self._shows_accuracy = False
+                self._progress.reset(
+                    self._task, total=event.rounds, completed=event.rounds_done, description=self._label(), scores=""
+                )
+            case RoundEnded():
+                self._show_round(event)
+            case RunEnded():
+                outcome.summary, outcome.errors, outcome.ended = event.summary, event.error.splitlines(), True
+                if self.terse:
+                    result = f"FAILED. {event.error}" if event.error else " ".join(event.summary[:2])
+                    self._console.print(f"{self._label()}: {result}")
+                self._printed_at = time.monotonic()
+                self._index += 1
 
     def _label(self) -> str:
         return f"[{self._index + 1}/{len(self.names)}] {self.names[self._index]}" if self.terse else "Round"
 
-    def _show_round(self, text: str) -> None:
-        count, _, scores = text.partition(" ")
-        done, total = map(int, count.split("/"))
-        if scores == "starting":
-            self._progress.reset(self._task, total=total, completed=done, description=self._label(), scores="")
-            return
+    def _show_round(self, event: RoundEnded) -> None:
         # Between evaluations, the last accuracy stays in view.
-        if "accuracy" in scores or "accuracy" not in self._progress.tasks[0].fields["scores"]:
-            self._progress.update(self._task, scores=scores)
-        self._progress.update(self._task, completed=done)
+        if event.is_evaluated or not self._shows_accuracy:
+            self._progress.update(self._task, scores=event.scores)
+        self._shows_accuracy |= event.is_evaluated
+        self._progress.update(self._task, completed=event.round)
         if not self._console.is_terminal and time.monotonic() - self._printed_at > _LINE_SECONDS:
-            self._console.print(f"{self._label()} {count}: {scores}")
+            self._console.print(f"{self._label()} {event.round}/{event.rounds}: {event.scores}")
             self._printed_at = time.monotonic()

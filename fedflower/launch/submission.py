@@ -13,7 +13,7 @@ from fedflower.config import Scalar
 from fedflower.launch.progress import Display
 from fedflower.launch.staging import stage_app
 from fedflower.launch.superlink import Connection
-from fedflower.protocol.events import parse_announcement
+from fedflower.protocol.events import read_event
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -24,7 +24,7 @@ def submit(
     """Returns when every run has ended. An interrupt stops the run on a named SuperLink too."""
     app = stage_app(connection.scratch / "app")
     config_file = connection.scratch / "run-config.toml"
-    config_file.write_text(tomli_w.dumps(settings), "utf-8")
+    config_file.write_text(tomli_w.dumps({**settings, "emit-events": True}), "utf-8")
     command = ["flwr", "run", str(app), connection.name, "--stream", "--run-config", str(config_file)]
     command += ["--federation-config", federation] if federation else []
     connection.wait_until_ready()
@@ -43,14 +43,16 @@ def submit(
         try:
             for coloured in process.stdout or ():
                 line = _COLOUR.sub("", coloured)
+                if event := read_event(line):
+                    line = event.prose()
                 last_lines.append(line)
                 if log:
                     log.write(line)
                     log.flush()
                 if not run_id and (started := re.search(r"started run (\d+)", line)):
                     run_id = started[1]
-                if announcement := parse_announcement(line):
-                    display.show(*announcement)
+                if event:
+                    display.show(event)
                 if display.is_done:
                     return
         except KeyboardInterrupt:

@@ -1,8 +1,17 @@
-"""The server's lines in Flower's log. People read them under `flwr run`; the `fedflower` command parses them."""
+"""How a run goes, as typed events in Flower's log: sentences for people, or JSON for the `fedflower` command."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
 
-_PREFIX = "[fedflower] "
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+PREFIX = "[fedflower] "
+_JSON_PREFIX = "[fedflower event] "
+_as_json = ContextVar("as_json", default=False)
 
 
 class Topic(StrEnum):
@@ -14,11 +23,112 @@ class Topic(StrEnum):
     END = "End"
 
 
+class Event(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    def sentences(self) -> list[tuple[Topic, str]]:
+        raise NotImplementedError
+
+    def prose(self) -> str:
+        return "".join(_prose(topic, text) for topic, text in self.sentences())
+
+
+class FolderChosen(Event):
+    kind: Literal["folder"] = "folder"
+    folder: Path
+
+    def sentences(self) -> list[tuple[Topic, str]]:
+        return [(Topic.FOLDER, str(self.folder))]
+
+
+class Note(Event):
+    kind: Literal["note"] = "note"
+    text: str
+
+    def sentences(self) -> list[tuple[Topic, str]]:
+        return [(Topic.NOTE, self.text)]
+
+
+class TrainingBegan(Event):
+    kind: Literal["began"] = "began"
+    rounds_done: int
+    rounds: int
+
+    def sentences(self) -> list[tuple[Topic, str]]:
+        return [(Topic.ROUND, f"{self.rounds_done}/{self.rounds} starting")]
+
+
+class RoundEnded(Event):
+    kind: Literal["round"] = "round"
+    round: int
+    rounds: int
+    train_loss: float | None = None
+    test_accuracy: float | None = None
+    personalised_accuracy: float | None = None
+    failed: int = 0
+    trained: bool = True
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.test_accuracy is not None or self.personalised_accuracy is not None
+
+    @property
+    def scores(self) -> str:
+        parts = [] if self.train_loss is None else [f"loss {self.train_loss:.3f}"]
+        parts += [] if self.trained else ["no training"]
+        accuracies = {"accuracy": self.test_accuracy, "personalised": self.personalised_accuracy}
+        parts += [f"{label} {value:.1%}" for label, value in accuracies.items() if value is not None]
+        return ", ".join(parts + [f"{self.failed} failed"] * bool(self.failed))
+
+    def sentences(self) -> list[tuple[Topic, str]]:
+        return [(Topic.ROUND, f"{self.round}/{self.rounds} {self.scores}")]
+
+
+class RunEnded(Event):
+    kind: Literal["ended"] = "ended"
+    summary: list[str] = []
+    error: str = ""
+
+    def sentences(self) -> list[tuple[Topic, str]]:
+        ending = [(Topic.ERROR, self.error), (Topic.END, "failed" if self.error else "finished")]
+        return [(Topic.RESULT, line) for line in self.summary] + ending
+
+
+_ANY_EVENT: TypeAdapter[Event] = TypeAdapter(
+    Annotated[FolderChosen | Note | TrainingBegan | RoundEnded | RunEnded, Field(discriminator="kind")]
+)
+
+
+@contextmanager
+def emitting_json(wanted: bool) -> Iterator[None]:
+    token = _as_json.set(wanted)
+    try:
+        yield
+    finally:
+        _as_json.reset(token)
+
+
+def emit(event: Event) -> None:
+    text = f"{_JSON_PREFIX}{event.model_dump_json()}\n" if _as_json.get() else event.prose()
+    print(text, end="", flush=True)
+
+
+def note(text: str) -> None:
+    emit(Note(text=text))
+
+
 def announce(topic: Topic, text: str) -> None:
-    print("".join(f"{_PREFIX}{topic}: {line}\n" for line in text.splitlines()), end="", flush=True)
+    note(text)
 
 
-def parse_announcement(line: str) -> tuple[Topic, str] | None:
+def read_event(line: str) -> Event | None:
     # Not always at the start: another thread may have left its own line unfinished.
-    topic, _, text = line.rstrip("\r\n").partition(_PREFIX)[2].partition(": ")
-    return (Topic(topic), text) if topic in list(Topic) else None
+    _, found, content = line.partition(_JSON_PREFIX)
+    try:
+        return _ANY_EVENT.validate_json(content) if found else None
+    except ValidationError:
+        return None
+
+
+def _prose(topic: Topic, text: str) -> str:
+    return "".join(f"{PREFIX}{topic}: {line}\n" for line in text.splitlines())

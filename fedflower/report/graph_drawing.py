@@ -1,6 +1,7 @@
 """The picture of a gossip graph."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,16 @@ _MAX_DRAWN_NODES = 128
 _MAX_LABELLED_NODES = 36
 _MATRIX_PIXELS = 128
 _NODE_COLOUR, _EDGE_COLOUR = "#1f5fa8", "#6b7785"
+
+
+def save_topology(file: Path, topology: Topology) -> None:
+    from matplotlib.figure import Figure
+
+    from fedflower.report.files import save_figure
+
+    figure = Figure(figsize=(6, 6), layout="constrained")
+    draw_topology(figure.subplots(), topology)
+    save_figure(file, figure)
 
 
 def draw_topology(axes: "Axes", topology: Topology) -> None:

@@ -1,6 +1,7 @@
 """The label heat map of a split."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,16 @@ if TYPE_CHECKING:
 
 _MAX_NAMED_CLASSES = 30
 _MAX_ANNOTATED = (16, 16)
+
+
+def save_label_counts(file: Path, counts: np.ndarray, classes: Sequence[str]) -> None:
+    from matplotlib.figure import Figure
+
+    from fedflower.report.files import save_figure
+
+    figure = Figure(figsize=(9, min(8, 2 + 0.25 * len(classes))), layout="constrained")
+    draw_label_counts(figure.subplots(), counts, classes)
+    save_figure(file, figure)
 
 
 def draw_label_counts(axes: "Axes", counts: np.ndarray, classes: Sequence[str]) -> None:

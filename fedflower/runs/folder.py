@@ -15,7 +15,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from fedflower.base.errors import InputError
-from fedflower.config import Config
+from fedflower.config import KEYS, Config, Role
 from fedflower.runs.atomic import write_bytes, write_json
 from fedflower.runs.reader import read_json
 
@@ -75,7 +75,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 def write_config(folder: Path, config: Config) -> None:
     """Without the keys that point at this folder, so that the file can start another run."""
-    reusable = config.replace(output_dir="", resume="", resume_rounds=0, queue="")
+    reusable = config.replace(**{name: key.default for name, key in KEYS.items() if key.role is Role.LAUNCH})
     write_bytes(folder / "config.toml", tomli_w.dumps(reusable.to_dict()).encode())
 
 

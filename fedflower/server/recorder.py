@@ -11,7 +11,7 @@ from safetensors.torch import save
 
 from fedflower.base import machine
 from fedflower.experiment.worker import Worker
-from fedflower.protocol.events import Topic, announce
+from fedflower.protocol.events import RoundEnded, emit, note
 from fedflower.protocol.messages import Job
 from fedflower.runs.atomic import write_bytes
 from fedflower.runs.checkpoint import Checkpoint
@@ -66,7 +66,7 @@ class Recorder:
             if now - self._exported_at > _EXPORT_SECONDS:  # so that a run that dies still leaves a usable model
                 self.export(model, server_round, self.folder / "model.safetensors")
                 self._exported_at = now
-        announce(Topic.ROUND, f"{server_round}/{config.num_server_rounds} {_headline(line)}")
+        emit(RoundEnded(**line, rounds=config.num_server_rounds, failed=len(line["failed_clients"])))
 
     def export(self, model: Model, server_round: int, file: Path) -> None:
         state = self.experiment.network.stock_state(model, self.experiment.initial_state)
@@ -127,7 +127,7 @@ class Recorder:
             if reason not in self._reasons_told:
                 self._reasons_told.add(reason)
                 first = next(client for client, why in failures.items() if why == reason)
-                announce(Topic.NOTE, f"Client {first}{f' and {count - 1} more' if count > 1 else ''} failed: {reason}")
+                note(f"Client {first}{f' and {count - 1} more' if count > 1 else ''} failed: {reason}")
 
     def _commit(self, server_round: int) -> None:
         changes = {
@@ -139,13 +139,3 @@ class Recorder:
         self.checkpoint = self.checkpoint.model_copy(update=changes, deep=True)
         self.checkpoint.commit(self.folder)
         self.fleet.checkpoint_committed()
-
-
-def _headline(line: dict[str, Any]) -> str:
-    parts = [] if line["train_loss"] is None else [f"loss {line['train_loss']:.3f}"]
-    for name, label in (("test_accuracy", "accuracy"), ("personalised_accuracy", "personalised")):
-        if name in line:
-            parts.append(f"{label} {line[name]:.1%}")
-    if line["failed_clients"]:
-        parts.append(f"{len(line['failed_clients'])} failed")
-    return ", ".join(parts)

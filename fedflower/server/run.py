@@ -16,7 +16,7 @@ from fedflower.config import Config
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.planning import check_disk
 from fedflower.experiment.preparation import Experiment
-from fedflower.protocol.events import Topic, announce
+from fedflower.protocol.events import FolderChosen, emit
 from fedflower.protocol.messages import Job, settings_for_nodes
 from fedflower.runs.checkpoint import Checkpoint, checkpoint_folder, damaged
 from fedflower.runs.folder import LOCK_FILE, check_unused, cut_metrics, locked, new_folder, set_status, write_config
@@ -32,42 +32,40 @@ from fedflower.strategies import DamagedStoreError, Layout, QuorumError, from_re
 from fedflower.training.device import keep_freed_memory, scoring_device
 
 
-def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> None:
+def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
     torch.set_num_threads(1)  # the cores belong to the workers
     keep_freed_memory()
     if settings.get("resume"):
         with locked(load_run(settings["resume"]).path):
-            _resume(grid, settings)
-        return
+            return _resume(grid, settings)
     inputs = Inputs.load(Config.parse(settings))
     device = scoring_device(inputs.config).type
     experiment = Experiment.prepare(inputs, inputs.classes, device) if inputs.classes else None
     folder = new_folder(inputs.config)
     with locked(folder):
         check_unused(folder)
-        announce(Topic.FOLDER, str(folder))
+        emit(FolderChosen(folder=folder))
         roster = Roster(inputs, folder / LOCK_FILE, inputs.classes, {})
         roster.assemble(grid)
         experiment = experiment or Experiment.prepare(inputs, roster.classes, device)
         check_disk(experiment, folder, simulated=roster.simulation is not None)
-        _train(grid, folder, experiment, roster, write_new_run(folder, experiment, roster))
+        return _train(grid, folder, experiment, roster, write_new_run(folder, experiment, roster))
 
 
-def _resume(grid: Grid, settings: Mapping[str, Any]) -> None:
+def _resume(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
     resumption = plan_resumption(settings)
     run, checkpoint = resumption.run, resumption.checkpoint
-    announce(Topic.FOLDER, str(run.path))
+    emit(FolderChosen(folder=run.path))
     if resumption.is_complete:
-        announce(Topic.RESULT, f"All {checkpoint.round} rounds were already finished.")
-        return
+        return [f"All {checkpoint.round} rounds were already finished."]
     experiment = reopen(resumption, scoring_device(resumption.config).type)
     roster = Roster(experiment.inputs, run.path / LOCK_FILE, experiment.classes, checkpoint.device_fingerprints)
     roster.assemble(grid)
     resumption.check_place(simulated=roster.simulation is not None)
-    _train(grid, run.path, experiment, roster, checkpoint)
+    return _train(grid, run.path, experiment, roster, checkpoint)
 
 
-def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> None:
+def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> list[str]:
     config, began = experiment.config, time.perf_counter()
     fleet = HostedFleet(experiment, roster, folder, checkpoint.state_rounds)
     strategy = build_strategy(experiment, fleet)
@@ -115,7 +113,7 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
         raise
     if not config.keep_checkpoint:
         shutil.rmtree(checkpoint_folder(folder))
-    conclude(load_run(folder), time.perf_counter() - began)
+    return conclude(load_run(folder), time.perf_counter() - began)
 
 
 def _job(run: Run) -> Job:

@@ -7,7 +7,7 @@ from fedflower.base import machine
 from fedflower.base.text import counted
 from fedflower.data import describe_split
 from fedflower.experiment.preparation import Experiment
-from fedflower.protocol.events import Topic, announce
+from fedflower.protocol.events import TrainingBegan, emit, note
 from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.reader import Run
 from fedflower.server.roster import Roster
@@ -41,8 +41,8 @@ def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) ->
         is_extended = config.num_server_rounds != checkpoint.settings["num-server-rounds"]
         if is_extended and config.lr_schedule == "cosine" and not config.schedule_rounds:
             notes.append("The cosine schedule stretches to the new length, so the learning rate rises again.")
-    announce(Topic.NOTE, "\n".join(notes))
-    announce(Topic.ROUND, f"{checkpoint.round}/{config.num_server_rounds} starting")
+    note("\n".join(notes))
+    emit(TrainingBegan(rounds_done=checkpoint.round, rounds=config.num_server_rounds))
 
 
 def verdict(error: BaseException, folder: Path) -> tuple[str, str]:
@@ -61,7 +61,7 @@ def verdict(error: BaseException, folder: Path) -> tuple[str, str]:
     return "stopped", "Stopped on request."
 
 
-def conclude(run: Run, seconds: float) -> None:
+def conclude(run: Run, seconds: float) -> list[str]:
     lines = [f"Finished {len(run.metrics)} rounds in {machine.in_time(seconds)}."]
     for name, label in (("test_accuracy", "Test accuracy"), ("personalised_accuracy", "Personalised accuracy")):
         if found := run.accuracy(name):
@@ -77,4 +77,4 @@ def conclude(run: Run, seconds: float) -> None:
             lines.append(f"Report: {write_report([run.path])}")
         except Exception as error:  # the training is done and stored, whatever happens to its pictures
             lines.append(f"The report could not be written ({error}). Try `fedflower report`.")
-    announce(Topic.RESULT, "\n".join(lines))
+    return lines

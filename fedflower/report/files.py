@@ -1,14 +1,12 @@
-"""Tables and figures in which users' names stay text."""
+"""Write a single table or figure, in which users' names stay text."""
 
 import io
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from fedflower.base.text import shorten
 from fedflower.report.table import Cell, Column, Table
 from fedflower.runs.atomic import write_bytes
 
@@ -25,9 +23,7 @@ def write_png(file: Path, figure: Figure) -> None:
     write_bytes(file, content.getvalue())
 
 
-def label_axis(axis: Axis, names: Sequence[str], most: int) -> None:
-    """Name at most `most` evenly spaced cells of a heat map, the last among them."""
-    cells = range(len(names) - 1, -1, -max(1, -(-len(names) // most)))[::-1]
-    labels = [shorten(names[cell]) for cell in cells]
-    is_crowded = axis.axis_name == "x" and len(labels) * max(map(len, labels)) > 70  # type: ignore[attr-defined]
-    axis.set_ticks(cells, labels, parse_math=False, usetex=False, size="small", rotation=90 if is_crowded else 0)
+def save_figure(file: Path, figure: Figure) -> None:
+    """In the format that the file's suffix names."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(file, dpi=150)
