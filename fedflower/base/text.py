@@ -1,18 +1,36 @@
 """Text that people wrote, and text for people to read."""
 
-import codecs
+import re
+from typing import NamedTuple
 
 _MAX_NAME_LENGTH = 24
+_ASCII_RUN = re.compile(rb"[\t-~]{32,}")
+
+
+class DecodedText(NamedTuple):
+    text: str
+    encoding: str
+
+    @property
+    def is_unicode(self) -> bool:
+        """Any other encoding is an estimate, which the user should hear of."""
+        return self.encoding.lower().startswith(("utf", "ascii"))
+
+
+def decode(content: bytes) -> DecodedText:
+    """The one place where bytes become text."""
+    import chardet  # late, since its models take a moment to load
+
+    # chardet weighs only the first 16 kB that it is given, and plain ASCII drowns the letters in doubt. So long
+    # runs of it are cut short, by a multiple of four bytes to keep UTF-16 and UTF-32 in step.
+    evidence = _ASCII_RUN.sub(lambda run: run[0][:4] + run[0][-4 - len(run[0]) % 4 :], content).removesuffix(b"\x1a")
+    found = chardet.detect(evidence, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1)
+    encoding = found["encoding"] or "utf-8"  # None for a binary file, whose reader will refuse it
+    return DecodedText(content.decode(encoding, errors="replace"), encoding)
 
 
 def decode_text(content: bytes) -> str:
-    """UTF-8 with or without a BOM, UTF-16 with one, and otherwise what Windows saves."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+    return decode(content).text
 
 
 def printable(text: str) -> str:
