@@ -1,7 +1,7 @@
 """Data sets and their split among clients. Importing this, and opening a warm cache, needs only numpy."""
 
 from fedflower.data.dataset import Dataset, Split, normalization, relabel
-from fedflower.data.loading import load_dataset
+from fedflower.data.loading import load_dataset, with_stored_range
 from fedflower.data.splits import describe_split, label_counts, split_clients
 
 __all__ = [
@@ -13,4 +13,5 @@ __all__ = [
     "normalization",
     "relabel",
     "split_clients",
+    "with_stored_range",
 ]

@@ -4,15 +4,18 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config import Config
+from fedflower.config.keys.data import AUTO_RANGE
 from fedflower.data.names import fold
 
 Channels = tuple[float, float, float]
+
+NO_OWNER = -1
 
 _HALF: Channels = (0.5, 0.5, 0.5)
 _IMAGENET: tuple[Channels, Channels] = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -27,6 +30,18 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a source was understood."""
+
+    rows: int = 0
+    """The rows or image files that the source has. Each is a training image, a test image, or left out."""
+    taken: dict[str, str] = field(default_factory=dict)
+    """Which column, folder or file was taken for what."""
+    left_out: dict[str, int] = field(default_factory=dict)
+    """The number of rows for each reason."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +59,14 @@ class Dataset:
     """With `partition = natural`, each training row's index into `owner_names`."""
     owner_names: tuple[str, ...] = ()
     skipped: tuple[str, ...] = ()
-    """The images left out, each with its reason."""
+    """Every row or image that was left out, with its reason."""
+    test_owners: np.ndarray | None = None
+    """With `partition = natural`, each test row's index into `owner_names`; NO_OWNER where it is no client's."""
+    notes: tuple[str, ...] = ()
+    """What a run must say about the data at its start, in whole sentences."""
+    pixel_range: str = AUTO_RANGE
+    """The `pixel-range` that gives other images this set's scaling. It is `auto` only if all images have 8 bits."""
+    reading: Reading = field(default_factory=Reading)
 
 
 def relabel(dataset: Dataset, classes: Sequence[str]) -> Dataset:

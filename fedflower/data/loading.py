@@ -2,11 +2,14 @@
 
 import errno
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from fedflower.base.errors import InputError, RunError
 from fedflower.base.text import counted
 from fedflower.config import Config
+from fedflower.config.keys.data import FULL_RANGE
 from fedflower.data import cache
 from fedflower.data.dataset import Dataset, fingerprint_of
 from fedflower.data.origins import Origin, find_origin
@@ -14,7 +17,13 @@ from fedflower.data.origins import Origin, find_origin
 _LISTED_IMAGES = 50
 
 
-def load_dataset(config: Config) -> Dataset:
+def with_stored_range(config: Config, info: Mapping[str, Any]) -> Config:
+    """The config that reads images as a stored run did. `info` is its run.json; older ones record no range."""
+    return config.replace(pixel_range=info.get("pixel_range", FULL_RANGE))
+
+
+def load_dataset(config: Config, is_part: bool = False) -> Dataset:
+    """With `is_part` these are only some of a run's images, such as one device's, and may not choose a scaling."""
     origin = find_origin(config)
     folder = _entry_folder(origin, config)
     # Only a source without a test split of its own depends on the share.

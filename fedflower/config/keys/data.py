@@ -1,11 +1,33 @@
 """Which images there are, and who holds them."""
 
-from typing import Literal
+import math
+from contextlib import suppress
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
 
 from fedflower.config.keys.declaration import Keys, key, when
 
 DEVICE_DATA = "devices"
+AUTO_RANGE, FULL_RANGE = "auto", "full"
+NONE = "none"
 _DIRICHLET = when("partition", "dirichlet")
+
+
+def pixel_bounds(text: str) -> tuple[float, float]:
+    """The values that become black and white, from `LOW,HIGH`."""
+    with suppress(ValueError):
+        low, high = map(float, text.split(","))
+        if low < high and math.isfinite(high - low):
+            return low, high
+    raise ValueError(
+        f"pixel-range = {text!r} must be {AUTO_RANGE}, {FULL_RANGE}, or the values for black and white, such as 0,4095."
+    )
+
+
+def _reading_key(default: Any, description: str, **facts: Any) -> Any:
+    # The data's fingerprint shows whether a resumed run still reads the same.
+    return key(default, description, reads_data=True, changes_on_resume=True, **facts)
 
 
 class DataKeys(Keys):
@@ -18,21 +40,38 @@ class DataKeys(Keys):
         min_length=1,
     )  # fmt: skip
     image_size: int = key(0, "Side in pixels at which images are cached; 0 chooses from the data", ge=0, le=1024)
-    image_column: str = key("", "Image column of a Hub, Parquet or CSV set; empty finds it")
-    label_column: str = key("", "Label column; empty finds it")
+    image_column: str = _reading_key("", "Image column of a Hub, Parquet or CSV set; empty finds it")
+    label_column: str = _reading_key("", "Label column; empty finds it")
+    client_column: str = _reading_key(
+        "", "Column that names each row's owner; empty finds it", read=when("partition", "natural")
+    )
+    split_column: str = _reading_key("", "Column that says train, test or val; empty finds it, and `none` takes none")
+    image_folder: str = _reading_key("", "Folder of a label table's images, relative to the table; empty finds it")
+    test_split: str = _reading_key("", "Split to score on; empty takes test, else val, and `none` holds out a share")
+    pixel_range: str = key(
+        AUTO_RANGE, "Values of 16-bit and float images that become black and white, as `LOW,HIGH`; `auto` measures "
+        "them, and `full` is the pixel type's range", names=lambda: (AUTO_RANGE, FULL_RANGE), is_list=True,
+        reads_data=True,
+    )  # fmt: skip
     test_share: float = key(0.2, "Share held out where the data has no test split", ge=0, le=0.9)
-    skip_unreadable: bool = key(False, "Go on without images that cannot be decoded")
+    skip_unreadable: bool = _reading_key(False, "Go on without images that cannot be decoded or have no label")
     classes: str = key(
         "", "Class names, with commas between them; empty takes all that the devices have",
         read=when("dataset", DEVICE_DATA), is_list=True,
     )  # fmt: skip
+
+    @model_validator(mode="after")
+    def _pixel_range_is_valid(self) -> Self:
+        if self.pixel_range not in (AUTO_RANGE, FULL_RANGE):
+            pixel_bounds(self.pixel_range)
+        return self
 
 
 class SplitKeys(Keys):
     owner = "split"
 
     partition: Literal["dirichlet", "labels", "iid", "natural"] = key(
-        "dirichlet", "How images are dealt to clients", names_itself=True
+        "dirichlet", "How images are dealt to clients", names_itself=True, reads_data=True
     )
     dirichlet_alpha: float = key(
         0.1, "Label skew: smaller is more skewed", read=_DIRICHLET, ge=1e-4, le=1e6, changes_step_cost=False

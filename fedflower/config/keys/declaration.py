@@ -70,6 +70,8 @@ class Declaration:
     names_itself: bool = False
     """Its value needs no key beside it in a run's name."""
     stays_on_server: bool = False
+    reads_data: bool = False
+    """It says how a data set's files are read, so `evaluate` takes it too."""
     changes_on_resume: bool = False
     """A resumed run may change it, although it is not operational."""
     changes_step_cost: bool = True
