@@ -3,15 +3,20 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from flwr.app import Error, Message, RecordDict
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
 
-NO_REPLY = 0  # Flower's code for an error of unknown cause
-_PULL_AHEAD = 8
+from .flights import NO_REPLY, DeviceWatch, Flight, Watch
+from .inbox import open_inbox
+
+# A reply expires with its message, so the message outlives its deadline by the time that the last poll may need.
+_LAST_POLL_SECONDS = 15.0
+_SUPERLINK_POLL_SECONDS = 0.5  # each poll is a query of its database
 
 
 class LazyMessages:
@@ -29,21 +34,13 @@ class LazyMessages:
         return iter(self._all)
 
 
-@dataclass
-class _Flight:
-    request: Message
-    message_id: str | None
-    sent_at: float
-    retries_left: int
-    reply: Message | None = None
-
-
 class WindowedGrid(Grid):
     """Wraps a Grid. Every message gets exactly one reply, an error if need be, with the message's group id.
 
     window: messages in flight; None sends all at once, which suits devices, whose SuperLink holds the data.
     patience: seconds after which a message counts as lost, since Flower can lose one without a word.
     retries: how often a message is sent again after an error, such as the death of a Ray worker.
+    spool_folder: where a deployment's replies wait for their turn; the temporary folder by default.
     """
 
     def __init__(
@@ -54,6 +51,7 @@ class WindowedGrid(Grid):
         patience: float = float("inf"),
         retries: int = 0,
         poll_seconds: float = 0.01,
+        spool_folder: Path | None = None,
     ) -> None:
         if window is not None and window < 1:
             raise ValueError(f"window must be at least 1, not {window}")
@@ -62,65 +60,60 @@ class WindowedGrid(Grid):
         self.patience = patience
         self.retries = retries
         self.poll_seconds = poll_seconds
+        self._inbox = open_inbox(grid, spool_folder)
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterator[Message]:
         unsent = messages.stream if isinstance(messages, LazyMessages) else iter(messages)
         turn_began = time.monotonic()
         closes_at = turn_began + (float("inf") if timeout is None else timeout)
-        flights: deque[_Flight] = deque()
-        upcoming = next(unsent, None)
-        while True:
-            while upcoming and (self.window is None or len(flights) < self.window):
-                flights.append(self._send(upcoming, closes_at, self.retries))
-                upcoming = next(unsent, None)
-            if not flights:
-                return
-            # In a window, a message may have queued behind the others, so its patience starts with its turn.
-            since = flights[0].sent_at if self.window is None else turn_began
-            # A straggler at the head of a full window holds up all unsent messages, so it gets half the time left.
-            last_moment = (since + closes_at) / 2 if upcoming and since < closes_at else closes_at
-            reply = self._await_first(flights, min(last_moment, since + self.patience))
-            reply.metadata.group_id = flights.popleft().request.metadata.group_id
-            yield reply
-            turn_began = time.monotonic()
+        flights: deque[Flight] = deque()
+        if (upcoming := next(unsent, None)) is None:
+            return
+        with closing(self._watch(has_deadline=timeout is not None)) as watch:
+            while True:
+                while upcoming and (self.window is None or len(flights) < self.window):
+                    flights.append(self._send(watch, upcoming, closes_at, self.retries))
+                    upcoming = next(unsent, None)
+                if not flights:
+                    return
+                first = flights.popleft()
+                if self.window is not None:
+                    # A message may have queued behind the others, so its patience starts with its turn.
+                    first.deadline = min(first.deadline, turn_began + self.patience)
+                    if upcoming and turn_began < closes_at:
+                        # A straggler here holds up all unsent messages, so it gets half the time left.
+                        first.deadline = min(first.deadline, (turn_began + closes_at) / 2)
+                yield self._reply_to(watch, first)
+                turn_began = time.monotonic()
 
-    def _send(self, message: Message, closes_at: float, retries: int) -> _Flight:
+    def _watch(self, has_deadline: bool) -> Watch:
+        if self._inbox.is_remote:
+            return DeviceWatch(self._inbox, max(self.poll_seconds, _SUPERLINK_POLL_SECONDS), has_deadline)
+        if self.window is None:
+            return DeviceWatch(self._inbox, self.poll_seconds, has_deadline)
+        return Watch(self._inbox, self.poll_seconds)
+
+    def _send(self, watch: Watch, message: Message, closes_at: float, retries: int) -> Flight:
         now = time.monotonic()
+        deadline = min(closes_at, now + self.patience) if self.window is None else closes_at
         if now >= closes_at:
-            return _Flight(message, None, now, 0, _error(message, "the round closed before its turn"))
-        allowed = min(closes_at - now, self.patience)
-        if self.window is None and allowed < float("inf"):
-            message.metadata.ttl = allowed  # so that a device that comes back does not work through a backlog
-        message_id = next(iter(self.grid.push_messages([message])), None)
-        if not retries:
-            message = _copy(message, RecordDict())
-        refusal = None if message_id else _error(message, "the SuperLink did not take the message")
-        return _Flight(message, message_id, now, retries, refusal)
+            return _grounded(message, "the round closed before its turn")
+        if self.window is None and deadline < float("inf"):
+            # So that a device that comes back does not work through a backlog.
+            message.metadata.ttl = deadline - now + _LAST_POLL_SECONDS
+        if not (message_id := next(iter(self.grid.push_messages([message])), None)):
+            return _grounded(message, "the SuperLink did not take the message")
+        flight = Flight(_copy(message, message.content if retries else RecordDict()), message_id, deadline, retries)
+        watch.add(flight)
+        return flight
 
-    def _await_first(self, flights: deque[_Flight], deadline: float) -> Message:
-        began = time.monotonic()
-        while (reply := flights[0].reply) is None:
-            overdue = time.monotonic() >= deadline
-            self._pull(flights, overdue)
-            if flights[0].reply is None:
-                if overdue:
-                    return _error(flights[0].request, "no reply before the deadline")
-                # Polling takes processor time from the workers, so it slows down during a long wait.
-                time.sleep(max(self.poll_seconds, min(0.05, (time.monotonic() - began) / 50)))
+    def _reply_to(self, watch: Watch, flight: Flight) -> Message:
+        reply = watch.reply_to(flight)
+        while reply.has_error() and flight.retries_left and time.monotonic() < flight.deadline:
+            flight = self._send(watch, flight.request, flight.deadline, flight.retries_left - 1)
+            reply = watch.reply_to(flight)
+        reply.metadata.group_id = flight.request.metadata.group_id
         return reply
-
-    def _pull(self, flights: deque[_Flight], overdue: bool) -> None:
-        ahead = enumerate(islice(flights, _PULL_AHEAD))
-        awaited = {flight.message_id: place for place, flight in ahead if flight.message_id and flight.reply is None}
-        for reply in self.grid.pull_messages(list(awaited)):
-            # Errors that the SuperLink makes carry its own node id, so only the message id tells whose they are.
-            place = awaited[reply.metadata.reply_to_message_id]
-            flight = flights[place]
-            if reply.has_error() and flight.retries_left and not overdue:
-                again = _copy(flight.request, flight.request.content)
-                flights[place] = self._send(again, float("inf"), flight.retries_left - 1)
-            else:
-                flight.reply = reply
 
     def set_run(self, run: Any) -> None:
         self.grid.set_run(run)
@@ -137,6 +130,9 @@ class WindowedGrid(Grid):
     def get_node_ids(self) -> Iterable[int]:
         return self.grid.get_node_ids()
 
+    def get_nodes(self) -> Iterable[NodeInfo]:
+        return self.grid.get_nodes()
+
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         return self.grid.push_messages(list(messages))
 
@@ -149,5 +145,7 @@ def _copy(message: Message, content: RecordDict) -> Message:
     return Message(content, metadata.dst_node_id, metadata.message_type, group_id=metadata.group_id)
 
 
-def _error(request: Message, reason: str) -> Message:
-    return Message(Error(NO_REPLY, reason), reply_to=request)
+def _grounded(message: Message, reason: str) -> Flight:
+    flight = Flight(_copy(message, RecordDict()), "", 0.0)
+    flight.land(lambda: Error(NO_REPLY, reason))
+    return flight

@@ -29,7 +29,8 @@ def state_folder(node_config: UserConfig, run_id: str) -> Path:
 def describe(node_config: UserConfig, query: NodeQuery) -> NodeReport:
     import torch
 
-    report = NodeReport(version=fedflower.__version__, has_cuda=torch.cuda.is_available())
+    name = str(node_config.get("device-name", ""))
+    report = NodeReport(version=fedflower.__version__, name=name, has_cuda=torch.cuda.is_available())
     try:
         report.partition_id = _partition_id(node_config)
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():

@@ -19,7 +19,9 @@ class NodeReport(BaseModel):
 
     version: str
     partition_id: int | None = None
+    name: str = ""
     problem: str = ""
+    stays_warm: bool = False
     has_cuda: bool = False
     own_classes: tuple[str, ...] = ()
     own_fingerprint: str = ""

@@ -1,27 +1,33 @@
-"""Which node hosts which client. The server knows a node's config only by asking it."""
+"""Which node hosts which client, and what each device is called."""
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 import fedflower
-from fedflower.base.errors import InputError, RunError
+from fedflower.base.errors import InputError, RunError, did_you_mean
 from fedflower.data.names import fold, number_names
 from fedflower.experiment.inputs import Inputs
-from fedflower.protocol.events import Topic, announce
+from fedflower.protocol.events import note
 from fedflower.protocol.messages import settings_for_nodes
 from fedflower.protocol.nodes import NodeQuery, NodeReport
+from fedflower.server.census import Census, Node
 
-_ASK_AGAIN_SECONDS = 120
 _REMIND_SECONDS = 20
+_SLOW_START = (
+    "If a device's log repeats error 401, Flower's own start takes it over 30 s: give it the launcher that "
+    "`fedflower fleet renew` writes."
+)
 
 
 class Roster:
-    """`classes` and `fingerprints` are what devices' own data must agree with, as far as that is known."""
+    """`classes` and `fingerprints` are what devices' own data must agree with, as far as that is known.
+
+    A device is the client that its place in `devices` says, or without that key, its partition-id.
+    """
 
     def __init__(self, inputs: Inputs, shared_file: Path, classes: Sequence[str], fingerprints: dict[int, str]) -> None:
         self.config = inputs.config
@@ -36,10 +42,11 @@ class Roster:
             server_has_test=inputs.dataset is not None,
             shared_file=str(shared_file),
         )
-        self._asked_at: dict[int, float] = {}
-        self._questions: dict[str, int] = {}
-        self._refused: set[int] = set()
-        self._erred: set[int] = set()
+        self._chosen = {name.casefold(): client for client, name in enumerate(self.config.device_names)}
+        self._names = dict(enumerate(self.config.device_names))
+        self._refusals: dict[int, str] = {}
+        self._noted: set[str] = set()
+        self._census: Census
 
     @property
     def simulation(self) -> NodeReport | None:
@@ -47,44 +54,88 @@ class Roster:
         first = next(iter(self.reports.values()), None)
         return first if first and first.simulated_nodes else None
 
+    @property
+    def names(self) -> dict[int, str]:
+        """Every client's device, as `device-N` where it has no name or has not joined. Empty in a simulation."""
+        clients = range(0 if self.simulation else self.config.num_clients)
+        return {client: self._names.get(client, _plain_name(client)) for client in clients}
+
+    def why_absent(self, client: int) -> str:
+        """Why no online node hosts this client."""
+        if client in self.hosts:
+            return "offline"
+        return self._refusals.get(client, "absent: it has not joined the run")
+
     def assemble(self, grid: Grid) -> None:
-        """Wait for every client's node. After `join-timeout`, a quorum will do."""
+        """Wait for every client's node, and for all who might claim its place. After `join-timeout`, for a quorum."""
+        self._census = Census(grid, self._query)
         began = reminded = time.monotonic()
         while not self._is_complete():
-            self._ask_newcomers(grid)
-            for node in self._collect_answers(grid):
+            for node in self._survey():
                 self._admit(node)
             now = time.monotonic()
-            if now - began > self.config.join_timeout and not self._is_complete():
+            if self._is_complete():
+                break
+            if now - began > self.config.join_timeout:
                 self._go_on_without_the_rest()
                 break
             if now - reminded > _REMIND_SECONDS and not self.simulation:
-                awaited = "Ray's workers" if self._seems_simulated() else f"devices with partition-id {self._absent()}"
-                announce(Topic.NOTE, f"Waiting for {awaited}.")
+                self._remind()
                 reminded = now
-            time.sleep(0.02 if now - began < 5 or self.simulation else 0.2)
+            time.sleep(0.02 if self._seems_simulated() or now - began < 1 else 0.5)
         hosts = (self.reports[node] for _, node in sorted(self.hosts.items()))
         self.classes = self.classes or number_names(name for report in hosts for name in report.own_classes)[0]
 
     def refresh(self, grid: Grid, failing: set[int]) -> None:
-        """Let restarted devices back in, without waiting for them. Without authentication they have a new node id."""
+        """Let late and restarted devices in, without waiting for them."""
         if self.simulation:
             return
-        self._ask_newcomers(grid)
-        self._collect_answers(grid)
-        for node in (self.online & set(self.reports)) - set(self.hosts.values()):
-            client = self.reports[node].partition_id
-            is_vacant = client in failing or self.hosts.get(client or 0) not in self.online
-            if client is not None and is_vacant and not self._objection(self.reports[node]):
-                self.reports.pop(self.hosts.pop(client, -1), None)
-            try:
-                self._admit(node)
-            except InputError as refusal:
-                if node not in self._refused:
-                    announce(Topic.NOTE, str(refusal))
-                self._refused.add(node)
-                if self._objection(self.reports[node]):
-                    del self.reports[node]  # so that it is asked again, in case it has been mended
+        self._survey()
+        for node in self._online_nodes():
+            if node.id in self.reports and node.id not in self.hosts.values():
+                try:
+                    self._admit(node, failing)
+                except InputError as refusal:
+                    self._note_once(str(refusal))
+                else:
+                    if node.id in self.hosts.values():
+                        note(f"{self._title(node)} has joined the run.")
+
+    def dismiss(self) -> None:
+        """Tell the devices that the run is over, so that their trainers end now, and not after idling."""
+        if warm := [node for node, report in self.reports.items() if report.stays_warm and node in self.online]:
+            self._census.say_farewell(warm)
+
+    def _survey(self) -> list[Node]:
+        """Returns the nodes that have just described themselves."""
+        for node in self._census.look():
+            if node.id in self.hosts.values():
+                note(f"{self._title(node)} has restarted or reconnected.")
+        self.online = self._census.online
+        self._census.ask(self._may_take_part)
+        described = []
+        for node, answer in self._census.answers():
+            if isinstance(answer, str):
+                cause = f"{self._title(node)} could not answer: {answer!r}"
+                if node.errors > 1 and self._seems_simulated():
+                    raise RunError(cause)  # a device may be mended while we wait, but a simulated node will not
+                note(cause)
+            elif answer != self.reports.get(node.id) or node.id not in self.hosts.values():
+                self.reports[node.id] = answer
+                self.hosts = {client: host for client, host in self.hosts.items() if host != node.id}
+                described.append(node)
+        return described
+
+    def _online_nodes(self) -> list[Node]:
+        return [self._census.nodes[node] for node in sorted(self.online)]
+
+    def _may_take_part(self, node: Node) -> bool:
+        return not (self._chosen and node.registered_name) or node.name.casefold() in self._chosen
+
+    def _unheard(self) -> list[Node]:
+        """Online, and yet to say who they are. Any of them may turn out to have another's partition-id."""
+        nodes = self._online_nodes()
+        return [node for node in nodes if node.report is None and node.errors < 2 and self._may_take_part(node)]
 
     def _seems_simulated(self) -> bool:
         """Until a node has answered, the only sign is that Flower loaded Ray."""
@@ -93,56 +144,49 @@ class Roster:
     def _is_complete(self) -> bool:
         if simulation := self.simulation:
             return len(self.reports) == simulation.simulated_nodes
-        return len(self.hosts) == self.config.num_clients and self.online <= set(self.reports) | self._overdue()
+        return len(self.hosts) == self.config.num_clients and not self._unheard()
 
-    def _overdue(self) -> set[int]:
-        """Nodes that had time to show a duplicate id, and stayed silent."""
-        return {node for node, asked_at in self._asked_at.items() if time.monotonic() - asked_at > _REMIND_SECONDS}
+    def _client_of(self, node: Node) -> int | None:
+        partition_id = self.reports[node.id].partition_id
+        if not self._chosen:
+            return partition_id
+        return self._chosen.get((node.name or _plain_name(partition_id)).casefold())
 
-    def _ask_newcomers(self, grid: Grid) -> None:
-        self.online, now = set(grid.get_node_ids()), time.monotonic()
-        for node in sorted(self.online - set(self.reports)):
-            if node not in self._asked_at or now - self._asked_at[node] > _ASK_AGAIN_SECONDS:
-                content = RecordDict({"config": ConfigRecord({"query": self._query.model_dump_json()})})
-                message_ids = grid.push_messages([Message(content, node, MessageType.QUERY)])
-                self._questions |= {message_id: node for message_id in message_ids if message_id}
-                self._asked_at[node] = now
-
-    def _collect_answers(self, grid: Grid) -> list[int]:
-        answered = []
-        for reply in grid.pull_messages(list(self._questions)) if self._questions else ():
-            node = self._questions.pop(reply.metadata.reply_to_message_id)
-            if reply.has_error():
-                cause = f"Node {node} could not answer: {str(reply.error.reason).strip()[-300:]!r}"
-                if node in self._erred and self._seems_simulated():
-                    raise RunError(cause)  # a device may be mended while we wait, but a simulated node will not
-                announce(Topic.NOTE, cause)
-                if node not in self._erred:
-                    del self._asked_at[node]  # one more try at once
-                self._erred.add(node)
-            elif node not in self.reports:
-                self.reports[node] = NodeReport.model_validate_json(str(reply.content["config"]["report"]))
-                answered.append(node)
-        return answered
-
-    def _admit(self, node: int) -> None:
-        report, config = self.reports[node], self.config
-        client = report.partition_id
-        if client is not None and client >= config.num_clients and not report.simulated_nodes:
-            return
-        if problem := self._objection(report):
-            name = f"Node {node}" if client is None else f"The device with partition-id {client} (node {node})"
-            raise InputError(f"{'A simulated node' if report.simulated_nodes else name} is refused. {problem}")
-        assert client is not None
-        if self.hosts.get(client) in self.online:
+    def _admit(self, node: Node, failing: Iterable[int] = ()) -> None:
+        report = self.reports[node.id]
+        if report.simulated_nodes and self._chosen:
             raise InputError(
-                f"Nodes {self.hosts[client]} and {node} both have partition-id {client}. Give each device its own."
+                "devices names real devices, but this is a simulation. Reach them with --superlink NAME, or leave "
+                f"the key out and set num-clients = {self.config.num_clients}."
             )
-        self.hosts[client] = node
+        client = self._client_of(node)
+        is_spare = client is None if self._chosen else (client or 0) >= self.config.num_clients
+        if is_spare and not report.simulated_nodes:
+            return
+        if problem := self._objection(report, client):
+            self._census.ask_later(node)  # in case it is mended
+            if client is not None:
+                self._refusals[client] = f"refused: {problem}"
+            raise InputError(f"{self._title(node)} is refused. {problem}")
+        assert client is not None
+        if client in self.hosts:
+            self._check_succession(self._census.nodes[self.hosts[client]], node, client, client in failing)
+        self.hosts[client] = node.id
         if not report.simulated_nodes:
             self.fingerprints[client] = report.own_fingerprint
+            name = node.name or _plain_name(report.partition_id)
+            is_taken = any(name == known for other, known in self._names.items() if other != client)
+            self._names[client] = f"{name} ({client})" if is_taken else name
 
-    def _objection(self, report: NodeReport) -> str:
+    def _check_succession(self, host: Node, node: Node, client: int, is_failing: bool) -> None:
+        """Without authentication a restarted device has a new node id, and its old one seems online for a minute."""
+        if host.name == node.name and (host.id not in self.online or (is_failing and not host.registered_name)):
+            return
+        claim = f"the name {node.name}" if self._chosen else f"partition-id {client}"
+        pair = f"{host.label} and {node.label}" if host.name != node.name else f"nodes {host.id} and {node.id}"
+        raise InputError(f"{self._title(node)} is refused: {pair} both have {claim}. Give each device its own.")
+
+    def _objection(self, report: NodeReport, client: int | None) -> str:
         if report.problem:
             return report.problem
         if report.version != fedflower.__version__:
@@ -153,21 +197,65 @@ class Roster:
         known = set(map(fold, self.classes))
         if unknown := [name for name in report.own_classes if known and fold(name) not in known]:
             return f"It has the unknown class {unknown[0]!r}. The run's classes are {', '.join(self.classes):.300}."
-        if self.fingerprints.get(report.partition_id or 0, report.own_fingerprint) != report.own_fingerprint:
+        if self.fingerprints.get(client or 0, report.own_fingerprint) != report.own_fingerprint:
             return "Its data differs from the data that the run began with. Restore it, or start a new run."
         return ""
 
-    def _absent(self) -> str:
-        absent = [str(client) for client in range(self.config.num_clients) if client not in self.hosts]
-        return ", ".join(absent[:10]) + (f" and {len(absent) - 10} more" if len(absent) > 10 else "")
+    def _title(self, node: Node) -> str:
+        if node.report and node.report.simulated_nodes:
+            return "A simulated node"
+        if node.report is None or node.report.partition_id is None:
+            return f"Device {node.name}" if node.name else f"Node {node.id}"
+        place = f"partition-id {node.report.partition_id}"
+        return f"Device {node.name} ({place})" if node.name else f"The device with {place} (node {node.id})"
+
+    def _note_once(self, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            note(text)
+
+    def _absent(self) -> list[int]:
+        return [client for client in range(self.config.num_clients) if client not in self.hosts]
+
+    def _remind(self) -> None:
+        if self._seems_simulated():
+            note("Waiting for Ray's workers.")
+        elif unheard := self._unheard():
+            note(f"Waiting for an answer from {_listed(node.label for node in unheard)} (online, but slow to start).")
+        elif self._chosen:
+            note(f"Waiting for {_listed(self._names[client] for client in self._absent())}.{self._near_name()}")
+        else:
+            note(f"Waiting for devices with partition-id {_listed(self._absent())}.")
+
+    def _near_name(self) -> str:
+        idle = [node.name for node in self._online_nodes() if node.name.casefold() not in self._chosen]
+        return next(filter(None, (did_you_mean(self._names[client], idle) for client in self._absent())), "")
 
     def _go_on_without_the_rest(self) -> None:
-        config = self.config
+        config, absent = self.config, self._absent()
         if self.simulation:
             raise RunError(f"The simulated nodes did not all answer in join-timeout = {config.join_timeout:g} s.")
-        if len(self.hosts) == config.num_clients:
-            return
-        absence = f"After join-timeout = {config.join_timeout:g} s, no device has partition-id {self._absent()}."
+        facts = []
+        silent = [node for node in self._online_nodes() if node.report is None and self._may_take_part(node)]
+        if silent:
+            facts.append(f"no answer has come from {_listed(node.label for node in silent)} (online)")
+        if absent and self._chosen:
+            facts.append(f"the run lacks {_listed(self._names[client] for client in absent)}")
+        elif absent:
+            facts.append(f"no {'other ' if silent else ''}device has partition-id {_listed(absent)}")
+        text = f"After join-timeout = {config.join_timeout:g} s, {', and '.join(facts)}."
+        text += (self._near_name() if self._chosen else "") + (f" {_SLOW_START}" if silent else "")
         if len(self.hosts) < max(1, config.quorum * config.num_clients):
-            raise RunError(f"{absence} Start them, or lower num-clients = {config.num_clients}.")
-        announce(Topic.NOTE, f"{absence} The run starts without them; they can join later.")
+            fewer = "name fewer devices" if self._chosen else f"lower num-clients = {config.num_clients}"
+            raise RunError(f"{text} {'Raise join-timeout' if silent else 'Start them'}, or {fewer}.")
+        note(f"{text} The run starts without them; they can join later.")
+
+
+def _plain_name(partition_id: int | None) -> str:
+    """As `fleet init --devices N` names them."""
+    return f"device-{partition_id}"
+
+
+def _listed(items: Iterable[object]) -> str:
+    texts = list(map(str, items))
+    return ", ".join(texts[:10]) + (f" and {len(texts) - 10} more" if len(texts) > 10 else "")

@@ -1,11 +1,20 @@
 """Who takes part, and what happens when clients fail."""
 
+from collections import Counter
+from typing import Any
+
+from pydantic import model_validator
+
 from fedflower.config.keys.declaration import Keys, Role, key
 
 
 class FaultKeys(Keys):
     owner = "faults"
 
+    devices: str = key(
+        "", "The devices that take part, by name, as clients 0, 1, ...; their count is `num-clients`",
+        is_list=True, stays_on_server=True, changes_step_cost=False,
+    )  # fmt: skip
     dropout_rate: float = key(0.0, "Seeded chance that a client misses a round", ge=0, lt=1)
     quorum: float = key(
         0.5, "Share of the clients asked that must answer, or the run stops", Role.OPERATION, ge=0, le=1
@@ -15,3 +24,27 @@ class FaultKeys(Keys):
     )
     client_timeout: float = key(3600.0, "Seconds that one client may work on one round", Role.OPERATION, gt=0, le=1e7)
     join_timeout: float = key(300.0, "Seconds to wait for devices at the start", Role.OPERATION, gt=0, le=1e7)
+
+    @property
+    def device_names(self) -> list[str]:
+        return _names_in(self.devices)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_the_devices(cls, values: Any) -> Any:
+        text = values.get("devices") if isinstance(values, dict) else None
+        if not text or not isinstance(text, str):
+            return values
+        if not (names := _names_in(text)):
+            raise ValueError(f"devices = {text!r} names no device. Write names with commas between them.")
+        if twice := [name for name, count in Counter(map(str.casefold, names)).items() if count > 1]:
+            raise ValueError(f"devices names {twice[0]!r} twice.")
+        # Flower fills in every default, so a default cannot be told from a choice.
+        default = cls.model_fields["num_clients"].default
+        if (chosen := values.get("num-clients", default)) not in (default, len(names)):
+            raise ValueError(f"num-clients = {chosen}, but devices names {len(names)}. Set num-clients = {len(names)}.")
+        return {**values, "devices": ",".join(names), "num-clients": len(names)}
+
+
+def _names_in(text: str) -> list[str]:
+    return text.replace(",", " ").split()
