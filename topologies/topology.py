@@ -1,5 +1,6 @@
 """Who mixes with whom in each round, and with what weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -75,6 +76,27 @@ class Topology:
         if steps < 1:
             raise TopologyError(f"A round needs at least 1 mixing step, not {steps}.")
         return self if steps == 1 else replace(self, steps=self.steps * steps)
+
+    def reordered(self, order: Sequence[int]) -> "Topology":
+        """The same graph, in which client i has the node that client `order[i]` had."""
+        if list(order) == list(range(self.num_clients)):
+            return self
+        if sorted(order) != list(range(self.num_clients)) or not isinstance(self.mixing, Sparse):
+            raise TopologyError("Only a graph from a file, a matrix or networkx can be reordered, each node once.")
+        matrix = self.mixing.matrix[list(order)][:, list(order)]
+        return replace(self, mixing=Sparse(matrix), node_names=tuple(self.node_names[node] for node in order))
+
+    def with_notes(self, *notes: str) -> "Topology":
+        return replace(self, notes=(*self.notes, *notes))
+
+    def equals(self, other: "Topology") -> bool:
+        """Whether both give the same weights between the same named nodes, in whatever order."""
+        if sorted(self.node_names) != sorted(other.node_names) or self.period != other.period:
+            return False
+        position = {name: node for node, name in enumerate(other.node_names)}
+        order = [position[name] for name in self.node_names]
+        rounds = range(1, self.period + 1)
+        return not any((self.matrix(r) != other.matrix(r)[order][:, order]).nnz for r in rounds)
 
     def _first_step(self, server_round: int) -> int:
         if server_round < 1:

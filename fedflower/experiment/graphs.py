@@ -1,10 +1,12 @@
 """The graph that a config names."""
 
 import os
+from collections.abc import Sequence
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.base.plugins import is_plugin, load_object
 from fedflower.config import Config
+from fedflower.data.names import fold
 from fedflower.topologies import KINDS, Topology, TopologyError, build, from_graph, from_text, read_topology, to_text
 
 
@@ -27,6 +29,69 @@ def with_embedded_topology(config: Config) -> Config:
         return config.replace(topology_data=to_text(topology_of(config.replace(gossip_steps=1))))
     except TopologyError as error:
         raise InputError(f"topology = {config.topology!r}: {error}") from None
+
+
+def match_graph_to_names(config: Config, names: Sequence[str]) -> Config:
+    """Embed a user's graph so that client i, who is called `names[i]`, has the node of that name. For new runs only.
+
+    Nodes that merely count from 0 or 1 are not names: they go to the clients in rising order.
+    """
+    config = with_embedded_topology(config)
+    if not (names and config.traits.uses_graph and config.topology_data):
+        return config
+    graph = _embedded(config)
+    try:
+        matched = graph.reordered(_node_of_each_client(graph.node_names, names))
+        return config if matched is graph else config.replace(topology_data=to_text(matched))
+    except TopologyError as error:
+        raise InputError(f"topology = {config.topology!r}: {error}") from None
+
+
+def with_stored_graph(config: Config, stored: Config) -> Config:
+    """Embed the config's graph as a stored run has it, if the two differ only in the order of their nodes."""
+    config = with_embedded_topology(config)
+    if config.topology_data and stored.topology_data and _embedded(config).equals(_embedded(stored)):
+        return config.replace(topology_data=stored.topology_data)
+    return config
+
+
+def _node_of_each_client(nodes: Sequence[str], clients: Sequence[str]) -> list[int]:
+    node_keys, client_keys = _match_keys(nodes, "nodes"), _match_keys(clients, "clients")
+    if node_keys.keys() == client_keys.keys():
+        return [node_keys[key] for key in client_keys]
+    if len(nodes) == len(clients):
+        from_zero, from_one = ([str(first + client) for client in range(len(nodes))] for first in (0, 1))
+        if node_keys.keys() == set(from_zero):
+            return [node_keys[key] for key in from_zero]
+        # Beside the clients 1, 2 and 5, node 2 is a name, and so is node 3.
+        clients_are_counted = client_keys.keys() == set(from_zero) or not all(map(str.isdecimal, client_keys))
+        if node_keys.keys() == set(from_one) and clients_are_counted:
+            return [node_keys[key] for key in from_one]
+        if all(node.startswith("(") for node in nodes):  # the coordinates in networkx's lattices
+            return list(range(len(nodes)))
+    lone_nodes = [nodes[node] for key, node in node_keys.items() if key not in client_keys]
+    lone_clients = [clients[client] for key, client in client_keys.items() if key not in node_keys]
+    raise TopologyError(
+        f"Nodes are matched to clients by name.{_listed('No client is called', lone_nodes)}"
+        f"{did_you_mean(lone_nodes[0], lone_clients) if lone_nodes else ''}"
+        f"{_listed('The graph has no node for', lone_clients)} "
+        f"Give the nodes the clients' names, or number them from 0, which is the client {clients[0]!r}."
+    )
+
+
+def _match_keys(names: Sequence[str], what: str) -> dict[str, int]:
+    """Each name's position, under what its spellings share: `Oslo` is `oslo`, and `007` is `7`."""
+    positions: dict[str, int] = {}
+    for position, name in enumerate(names):
+        key = (name.lstrip("0") or "0") if name.isdecimal() else fold(name)
+        if (other := positions.setdefault(key, position)) != position:
+            raise TopologyError(f"The {what} {names[other]!r} and {name!r} look alike. Give them distinct names.")
+    return positions
+
+
+def _listed(opening: str, names: Sequence[str]) -> str:
+    more = f", or {len(names) - 5} more" if len(names) > 5 else ""
+    return f" {opening} {' or '.join(map(repr, names[:5]))}{more}." if names else ""
 
 
 def _named(config: Config) -> Topology:

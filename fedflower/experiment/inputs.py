@@ -1,14 +1,18 @@
 """The data, the split and the graph of a config. They need no torch, so their errors come at once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from fedflower.base.errors import InputError
 from fedflower.base.seeds import generator
 from fedflower.config import DEVICE_DATA, Config
-from fedflower.data import Dataset, load_dataset, split_clients
-from fedflower.experiment.graphs import topology_of, with_embedded_topology
+from fedflower.data import Dataset, load_dataset, normalization, split_clients, with_stored_range
+from fedflower.data.dataset import Channels
+from fedflower.experiment.graphs import match_graph_to_names, topology_of, with_embedded_topology
+from fedflower.models.normalization import normalization_notes, published_normalization
 from fedflower.topologies import Topology
 
 DEVICE_IMAGE_SIZE = 32
@@ -20,15 +24,20 @@ class Inputs:
     dataset: Dataset | None  # None when only the devices have data
     rows: list[np.ndarray]
     topology: Topology | None
+    stored_info: Mapping[str, Any] | None = None
 
     @classmethod
-    def load(cls, config: Config, rows: list[np.ndarray] | None = None) -> "Inputs":
-        """`rows` is a resumed run's split."""
+    def load(
+        cls, config: Config, rows: list[np.ndarray] | None = None, stored_info: Mapping[str, Any] | None = None
+    ) -> "Inputs":
+        """`rows` and `stored_info` are a resumed run's split and run.json. Such a run keeps its graph's order too."""
         config = with_embedded_topology(config)
         topology = topology_of(config) if config.traits.uses_graph else None
+        if config.normalization == "model":
+            published_normalization(config)  # a model that has none is refused before any image is read
         if config.dataset == DEVICE_DATA:
-            return cls(config, None, [], topology)
-        dataset = load_dataset(config)
+            return cls(config, None, [], topology, stored_info)
+        dataset = load_dataset(config if stored_info is None else with_stored_range(config, stored_info))
         if not dataset.test:
             raise InputError(
                 f"{config.dataset} has no test images, and test-share = {config.test_share:g} holds none out. "
@@ -36,9 +45,19 @@ class Inputs:
             )
         if rows is None:
             rows = split_clients(config, dataset)
+            if topology and config.partition == "natural":
+                config = match_graph_to_names(config, dataset.owner_names)
+                topology = topology_of(config)
             if config.substitution:
                 _substitute_one_image(config, dataset, rows)
-        return cls(config, dataset, rows, topology)
+        return cls(config, dataset, rows, topology, stored_info)
+
+    @property
+    def data_config(self) -> Config:
+        """The config with which others read images as this run does. `config` stays as the user gave it."""
+        if self.stored_info is not None:
+            return with_stored_range(self.config, self.stored_info)
+        return self.config.replace(pixel_range=self.dataset.pixel_range) if self.dataset else self.config
 
     @property
     def image_size(self) -> int:
@@ -50,6 +69,19 @@ class Inputs:
         if self.dataset:
             return self.dataset.classes
         return tuple(dict.fromkeys(filter(None, map(str.strip, self.config.classes.split(",")))))
+
+    @property
+    def normalization(self) -> tuple[Channels, Channels]:
+        """The mean and standard deviation per channel, for pixels in 0..1."""
+        if self.config.normalization == "model":
+            return published_normalization(self.config)
+        return normalization(self.config, self.dataset)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should hear before a new run: how the graph was read, and what the model expects."""
+        graph_notes = [f"Graph {self.topology.name}: {note}" for note in self.topology.notes] if self.topology else []
+        return [*graph_notes, *normalization_notes(self.config, *self.normalization)]
 
 
 def _substitute_one_image(config: Config, dataset: Dataset, rows: list[np.ndarray]) -> None:

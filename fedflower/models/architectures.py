@@ -2,20 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
-from fedflower.base.errors import InputError, did_you_mean
-from fedflower.base.plugins import is_plugin, load_object
+from fedflower.base.errors import InputError
+from fedflower.base.plugins import load_object
 from fedflower.config import Config
 from fedflower.models.lenet import LeNet
+from fedflower.models.names import BUILT_IN, TIMM_ALIASES, timm_name, timm_weights
 from fedflower.models.tracing import Call, trace
 
-BUILT_IN = ("cnn", "resnet18-gn")
-# timm's default ViT-S has seen ImageNet-21k, which would favour it over the ResNet.
-TIMM_ALIASES = {"vit-small": "vit_small_patch16_224.augreg_in1k", "resnet50": "resnet50.a1_in1k"}
+__all__ = ["BUILT_IN", "TIMM_ALIASES", "Architecture", "timm_name", "timm_weights"]
 
 
 @dataclass(frozen=True)
@@ -92,23 +90,3 @@ class Architecture:
         if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
             raise InputError(f"model = {self.name!r} must return a torch.nn.Module that has parameters.")
         return model
-
-
-def timm_name(name: str) -> str | None:
-    return None if name in BUILT_IN or is_plugin(name) else TIMM_ALIASES.get(name, name)
-
-
-def timm_weights(name: str) -> Any:
-    """timm's description of a model's published weights."""
-    import timm
-    from timm.models import PretrainedCfg
-
-    if not timm.is_model(name):
-        own = [*BUILT_IN, *TIMM_ALIASES]
-        hint = did_you_mean(name, [*own, *timm.list_models()], count=3)
-        raise InputError(f"Unknown model {name!r}.{hint} Use {', '.join(own)}, a timm name or module:function.")
-    try:
-        return timm.get_pretrained_cfg(name) or PretrainedCfg()
-    except RuntimeError:
-        tagged = timm.list_pretrained(f"{name.partition('.')[0]}.*")
-        raise InputError(f"timm has no weights {name!r}.{did_you_mean(name, tagged, count=3)}") from None

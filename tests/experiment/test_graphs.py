@@ -1,16 +1,20 @@
 """From a config or the command line to a graph and its drawing."""
 
+import itertools
 import json
 
+import numpy as np
 import pytest
 import typer
 from matplotlib.figure import Figure
+from PIL import Image
 from typer.testing import CliRunner
 
 from fedflower.base.errors import InputError
 from fedflower.cli.topology import topology as topology_command
 from fedflower.config import Config
-from fedflower.experiment.graphs import topology_of, with_embedded_topology
+from fedflower.experiment.graphs import match_graph_to_names, topology_of, with_embedded_topology, with_stored_graph
+from fedflower.experiment.inputs import Inputs
 from fedflower.report.graph_drawing import draw_topology
 from fedflower.topologies import build
 
@@ -106,3 +110,94 @@ def test_the_command_refuses_bad_input(sites):
     for arguments in ([sites, "--clients", 4], ["ring", "--clients", 0], ["ring", "--draw", "graph.docx"]):
         with pytest.raises(InputError):
             command(*arguments)
+
+
+STAR = ",west,east,north\nwest,0,1,1\neast,1,0,0\nnorth,1,0,0\n"
+
+
+def hub(config):
+    return int(topology_of(config).step_degrees().argmax())
+
+
+@pytest.fixture
+def graph(tmp_path):
+    def config_with(content, name="graph.csv", **values):
+        (tmp_path / name).write_text(content)
+        return gossip(tmp_path / name, **values)
+
+    return config_with
+
+
+@pytest.fixture
+def site_folders(tmp_path):
+    for site, label, number in itertools.product(("east", "north", "west"), ("cat", "dog"), range(5)):
+        (folder := tmp_path / "sites" / site / label).mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((8, 8), 50).save(folder / f"{number}.png")
+    return {"dataset": str(tmp_path / "sites"), "partition": "natural"}
+
+
+def test_site_folders_meet_the_nodes_of_their_names(graph, site_folders):
+    config = graph(STAR, **site_folders)
+    inputs = Inputs.load(config)
+    assert inputs.topology.node_names == inputs.dataset.owner_names == ("east", "north", "west")
+    assert inputs.topology.step_degrees().tolist() == [1, 1, 2]
+    assert hub(inputs.config) == 2
+    assert Inputs.load(inputs.config).config == inputs.config
+
+
+def test_a_resumed_run_keeps_the_order_that_it_stored(graph, site_folders):
+    stored = with_embedded_topology(graph(STAR, **site_folders))
+    resumed = Inputs.load(stored, Inputs.load(stored).rows)
+    assert (resumed.config, resumed.topology.node_names) == (stored, ("west", "east", "north"))
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "expected"),
+    [
+        (STAR, ["North", "WEST", "East"], 1),
+        ("west,east,north\n0,1,1\n1,0,0\n1,0,0\n", ["east", "north", "west"], 2),
+        ("Zürich,a\nZürich,b\n", ["Zu\u0308rich", "b", "a"], 0),
+        (",30,7,12\n30,0,1,1\n7,1,0,0\n12,1,0,0\n", ["007", "012", "030"], 2),
+        (",3,1,2\n3,0,1,1\n1,1,0,0\n2,1,0,0\n", ["site1", "site2", "site3"], 2),
+        ("1,2\n1,3\n", ["3", "2", "1"], 2),
+        ("1,0\n1,2\n", ["a", "b", "c"], 1),
+        ("0,1,1\n1,0,0\n1,0,0\n", ["1", "2", "5"], 0),
+    ],
+)
+def test_the_hub_goes_to_the_client_that_the_graph_means(graph, content, names, expected):
+    assert hub(match_graph_to_names(graph(content), names)) == expected
+
+
+def test_given_weights_follow_their_nodes(graph):
+    config = graph(",c,a,b\nc,0.75,0.25,0\na,0.25,0.25,0.5\nb,0,0.5,0.5\n", gossip_steps=2)
+    matched = match_graph_to_names(config, ["a", "b", "c"])
+    expected = np.array([[0.25, 0.5, 0.25], [0.5, 0.5, 0], [0.25, 0, 0.75]])
+    np.testing.assert_allclose(topology_of(matched).matrix().toarray(), expected @ expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "message"),
+    [
+        (STAR, ["east", "nort", "west"], r"No client is called 'north'\. Did you mean 'nort'.*no node for 'nort'"),
+        (STAR, ["a", "b", "c"], "'west' or 'east' or 'north'.*no node for 'a'"),
+        (STAR, ["east", "north", "south", "west"], "no node for 'south'"),
+        (STAR, ["east", "East", "west"], "look alike"),
+        ("1,2\n2,3\n", ["1", "2", "5"], "called '3'.*no node for '5'"),
+        ("101,205\n205,300\n", ["a", "b", "c"], "called '101'"),
+    ],
+)
+def test_a_name_on_one_side_only_is_refused(graph, content, names, message):
+    with pytest.raises(InputError, match=message):
+        match_graph_to_names(graph(content), names)
+
+
+def test_kinds_and_fedavg_have_no_names_to_match(sites):
+    for config in (gossip("star"), gossip(sites, strategy="fedavg")):
+        assert match_graph_to_names(config, ["a", "b", "c"]) is config
+
+
+def test_a_stored_run_is_recognised_in_any_order_but_not_with_another_graph(graph):
+    config = graph(STAR)
+    for stored in (with_embedded_topology(config), match_graph_to_names(config, ["east", "north", "west"])):
+        assert with_stored_graph(config, stored) == stored
+    assert with_stored_graph(graph("east,west\neast,north\n"), stored) != stored

@@ -23,4 +23,6 @@ class ModelKeys(Keys):
         "", "A safetensors state dict to start from; wins over `pretrained`", path="server", stays_on_server=True
     )
     input_size: int = key(0, "Side that the model sees; 0 is a timm model's own, else the cached size", ge=0, le=1024)
-    normalization: Literal["dataset", "half", "imagenet"] = key("dataset", "Source of the pixel mean and deviation")
+    normalization: Literal["dataset", "half", "imagenet", "model"] = key(
+        "dataset", "Source of the pixel mean and deviation; `model` takes those of a timm model's published weights"
+    )

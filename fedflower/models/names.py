@@ -1,0 +1,30 @@
+"""The names of models, and what timm says of them. Importing this needs no torch."""
+
+from typing import Any
+
+from fedflower.base.errors import InputError, did_you_mean
+from fedflower.base.plugins import is_plugin
+
+BUILT_IN = ("cnn", "resnet18-gn")
+# timm's default ViT-S has seen ImageNet-21k, which would favour it over the ResNet.
+TIMM_ALIASES = {"vit-small": "vit_small_patch16_224.augreg_in1k", "resnet50": "resnet50.a1_in1k"}
+
+
+def timm_name(name: str) -> str | None:
+    return None if name in BUILT_IN or is_plugin(name) else TIMM_ALIASES.get(name, name)
+
+
+def timm_weights(name: str) -> Any:
+    """timm's description of a model's published weights."""
+    import timm
+    from timm.models import PretrainedCfg
+
+    if not timm.is_model(name):
+        own = [*BUILT_IN, *TIMM_ALIASES]
+        hint = did_you_mean(name, [*own, *timm.list_models()], count=3)
+        raise InputError(f"Unknown model {name!r}.{hint} Use {', '.join(own)}, a timm name or module:function.")
+    try:
+        return timm.get_pretrained_cfg(name) or PretrainedCfg()
+    except RuntimeError:
+        tagged = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        raise InputError(f"timm has no weights {name!r}.{did_you_mean(name, tagged, count=3)}") from None
