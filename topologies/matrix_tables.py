@@ -1,27 +1,31 @@
 """Tables with a row and a column per node, with or without labels."""
 
+import re
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 
-from .checks import TopologyError
-from .edge_lists import node_keys
-from .tables import Line, number, whole_number
+from fedflower.base.tables import Row
+
+from .cells import are_numbered, count_up, is_word, node_keys, number
+from .checks import TopologyError, check_size
+from .tables import shown, usual_width
 from .topology import Topology
 from .weights import from_matrix
 
 
-def looks_like_matrix(lines: list[Line]) -> bool:
+def looks_like_matrix(rows: list[Row]) -> bool:
     """Tell a matrix from an edge list that has no known header."""
-    rows = [line.cells for line in lines]
-    body = [cells for cells in rows if any(number(cell) is not None for cell in cells[1:])]
+    table = [row.cells for row in rows]
+    body = [cells for cells in table if any(number(cell) is not None for cell in cells[1:])]
     if not body:
         return False
-    if 2 * sum(len(cells) > 1 and _is_word(cells[1]) for cells in body) > len(body):
+    if 2 * sum(len(cells) > 1 and is_word(cells[1]) for cells in body) > len(body):
         return False
     if Counter(map(len, body)).most_common(1)[0][0] > 3:
         return True
-    return _is_small_matrix(rows, body)
+    return _is_small_matrix(table, body)
 
 
 def _is_small_matrix(rows: list[list[str]], body: list[list[str]]) -> bool:
@@ -32,77 +36,90 @@ def _is_small_matrix(rows: list[list[str]], body: list[list[str]]) -> bool:
     if len(body) == 4 and body[0] in (["0", "1", "2"], ["1", "2", "3"]):
         body = body[1:]
     values = [[number(cell) for cell in cells] for cells in body]
+    if len(body) == 2 and all(len(row) == 3 and row[1] is not None and 0 < row[1] < 1 for row in values):
+        return True  # two labelled rows
     if len(body) > 1 and all(value is not None and value <= 1 for row in values for value in row[:2]):
         return True
     return len(body) == 3 and values == [list(column) for column in zip(*values, strict=False)]
 
 
-def from_matrix_table(lines: list[Line], name: str) -> Topology:
+def from_matrix_table(rows: list[Row], name: str) -> Topology:
     """An empty cell is 0. Where rows and columns both have labels, the columns may come in any order."""
-    start = next((row for row, line in enumerate(lines) if _is_mostly_numbers(line.cells[1:])), 0)
-    above, body = lines[:start], lines[start:]
-    width = Counter(len(line.cells) for line in body).most_common(1)[0][0]
+    start = next((at for at, row in enumerate(rows) if _is_mostly_numbers(row.cells[1:])), 0)
+    above, body = rows[:start], rows[start:]
+    width = usual_width(body)
     header = above[-1].cells if above and len(above[-1].cells) in (width - 1, width) else None
     if header is None and _is_numbered_header(body, width):
         header, body = body[0].cells, body[1:]
-    body = [line for line in body if not (header and line.cells == header and any(map(_is_word, header)))]
+    body = [row for row in body if not (header and row.cells == header and any(map(is_word, header)))]
 
-    for line in body:
-        if len(line.cells) < width or any(line.cells[width:]):
+    for row in body:
+        if len(row.cells) < width or any(row.cells[width:]):
             raise TopologyError(
-                f"Line {line.number} has {len(line.cells)} cells, where the other rows have {width}. "
+                f"Line {row.line} has {len(row.cells)} cells, where the other rows have {width}. "
                 "Give it a cell per node, or remove it."
             )
-    first_column = [line.cells[0] for line in body]
-    labelled = all(map(_is_word, first_column)) or (
-        width == len(body) + 1 and (any(map(_is_word, first_column)) or _are_numbered(first_column))
+    first_column = [row.cells[0] for row in body]
+    labelled = all(map(is_word, first_column)) or (
+        width == len(body) + 1 and (any(map(is_word, first_column)) or are_numbered(first_column))
     )
     size = width - labelled
     if size != len(body):
         raise TopologyError(
-            f"Lines {body[0].number} to {body[-1].number} hold {len(body)} rows of {size} weights. A matrix needs a "
+            f"Lines {body[0].line} to {body[-1].line} hold {len(body)} rows of {size} weights. A matrix needs a "
             "row and a column per node; an edge list needs two columns, or a header with `source` and `target`."
         )
-    matrix = np.array([[_weight(line, column) for column in range(labelled, width)] for line in body])
+    check_size(size)
+    matrix = np.array([_weights(row, labelled, width) for row in body])
 
     row_names = _names(first_column) if labelled else None
     column_names = _names(header[-size:]) if header and len(header) >= size else None
+    notes = [f"{shown(row)} is read as a title." for row in above if not (column_names and row.cells == header)]
+    names = row_names or column_names
     if row_names and column_names:
-        matrix = matrix[:, _column_order(row_names, column_names)]
+        if order := _column_order(row_names, column_names):
+            matrix = matrix[:, order]
+        elif count_up(row_names) and not _are_stock_headings(column_names):
+            names = column_names  # the rows have pandas's own numbers
+        elif not _are_stock_headings(column_names):
+            notes.append("The columns have other labels than the rows, and are taken to be in the rows' order.")
+    if names and are_numbered(names) and names != sorted(names, key=int):
+        notes.append(f"Clients follow the order of the rows, so client 0 is node {names[0]}, unless they have names.")
     try:
-        return from_matrix(matrix, name=name, node_names=row_names or column_names)
+        return from_matrix(matrix, name=name, node_names=names).with_notes(*notes)
     except TopologyError as error:
-        if row_names or column_names:
+        if names:
             raise
-        raise TopologyError(f"{error} Nodes count from 0, on line {body[0].number}.") from None
-
-
-def _is_word(cell: str) -> bool:
-    return bool(cell) and number(cell) is None
+        hint = " If the rows are edges, put the header `source,target` above them." if width <= 4 else ""
+        raise TopologyError(f"{error} Nodes count from 0, on line {body[0].line}.{hint}") from None
 
 
 def _is_mostly_numbers(cells: list[str]) -> bool:
     filled = [cell for cell in cells if cell]
-    return bool(filled) and 2 * sum(map(_is_word, filled)) <= len(filled)
+    return bool(filled) and 2 * sum(map(is_word, filled)) <= len(filled)
 
 
-def _are_numbered(cells: list[str]) -> bool:
-    numbers = set(map(whole_number, cells))
-    return None not in numbers and len(numbers) == len(cells)
-
-
-def _is_numbered_header(lines: list[Line], width: int) -> bool:
-    cells = lines[0].cells
-    if _are_numbered(cells) and len(cells) == len(lines) - 1:
+def _is_numbered_header(rows: list[Row], width: int) -> bool:
+    cells = rows[0].cells
+    if are_numbered(cells) and len(cells) == len(rows) - 1:
         return True
-    has_corner = number(cells[0]) is None and len(lines) == width > 2
-    return has_corner and _are_numbered(cells[1:]) and _are_numbered([line.cells[0] for line in lines[1:]])
+    has_corner = number(cells[0]) is None and len(rows) == width > 2
+    return has_corner and are_numbered(cells[1:]) and are_numbered([row.cells[0] for row in rows[1:]])
 
 
-def _weight(line: Line, column: int) -> float:
-    if (value := number(line.cells[column] or "0")) is None:
+def _weights(row: Row, start: int, end: int) -> np.ndarray:
+    with suppress(ValueError):  # the usual case, and many times quicker
+        if np.isfinite(
+            weights := np.array([cell.replace(",", ".") or "0" for cell in row.cells[start:end]], float)
+        ).all():
+            return weights
+    return np.array([_weight(row, column) for column in range(start, end)])
+
+
+def _weight(row: Row, column: int) -> float:
+    if (value := number(row.cells[column] or "0")) is None:
         raise TopologyError(
-            f"Line {line.number}, column {column + 1}, has {line.cells[column]!r}. Write a number, 0 for no link."
+            f"Line {row.line}, column {column + 1}, has {row.cells[column]!r}. Write a number, 0 for no link."
         )
     return value
 
@@ -118,11 +135,17 @@ def _names(labels: list[str]) -> list[str]:
     return names
 
 
+def _are_stock_headings(labels: list[str]) -> bool:
+    """Such as R's V1, V2, or a spreadsheet's Column1, Column2."""
+    return count_up([re.sub(r"(?i)^(v|x|var|col|column|unnamed:)[ _.]?", "", label) for label in labels])
+
+
 def _column_order(row_names: list[str], column_names: list[str]) -> list[int]:
+    """Empty where no label is on both sides."""
     column_of = {name.casefold(): column for column, name in enumerate(column_names)}
     missing = [name for name in row_names if name.casefold() not in column_of]
     if len(missing) == len(row_names):
-        return list(range(len(row_names)))  # Stock headings, such as R's V1, V2.
+        return []
     if missing:
         raise TopologyError(f"Node {missing[0]!r} has a row but no column. Label rows and columns alike.")
     return [column_of[name.casefold()] for name in row_names]

@@ -1,95 +1,125 @@
-"""Text files as people and spreadsheets save them, reduced to rows of cells."""
+"""The rows of a graph's table, and what in it is a comment, a title or a count."""
 
-import codecs
-import csv
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from fedflower.base.tables import Row
+
+from .cells import is_word, number, whole_number
 from .checks import TopologyError
+from .headers import edge_columns
 
-# On a tie the first wins: a comma beside a semicolon is a decimal comma.
-_SEPARATORS = ("\t", ";", "|", ",", " ")
-# "#1" is a node, and "#N/A" or "#REF!" a spreadsheet's error: neither starts a comment.
-_COMMENT = re.compile(r"\s*(#(?!\d|N/A|[A-Z/0]+[!?])|%|```|\"?sep=.\"?$)")
-_NETWORKX_ATTRIBUTES = re.compile(r"\{(?:.*'weight': ([^,}]+))?.*\}\s*$")
-_NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?(%|/ ?[1-9]\d*)?")
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+_MARKED_NAME = re.compile(r"[#%]\w")
 
 
-class Line(NamedTuple):
-    number: int
-    cells: list[str]
+def usual_width(rows: Sequence[Row]) -> int:
+    return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
 
 
-def decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    if b"\0" in content:
-        raise TopologyError("The file is not text. From a spreadsheet, save it as CSV.")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
+def column(rows: Sequence[Row], position: int) -> list[str]:
+    return [row.cells[position] if position < len(row.cells) else "" for row in rows]
 
 
-def read_table(text: str) -> list[Line]:
-    """The rows that hold something, less comments and the empty columns on either side."""
-    text = unicodedata.normalize("NFC", text).translate(_INVISIBLE).replace("\xa0", " ")
-    raw = [
-        "" if _COMMENT.match(line) else _NETWORKX_ATTRIBUTES.sub(r"\1", line) if "{" in line else line
-        for line in re.split(r"\r*\n|\r", text)
-    ]
-    sample = [line for line in raw if line.strip()][:50]
-    try:
-        separator = max(_SEPARATORS, key=lambda separator: _evenness(sample, separator))
-        lines = [line for line in _split(raw, separator) if any(line.cells)]
-    except csv.Error as error:
-        raise TopologyError(f"The file is not a table ({error}). Check its quotes.") from None
-    if not lines:
+def shown(row: Row) -> str:
+    return f"Line {row.line} ({' | '.join(row.cells)[:80]})"
+
+
+def lines_of(rows: Sequence[Row]) -> str:
+    """The subject and verb of a note."""
+    more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
+    numbers = ", ".join(str(row.line) for row in rows[:5])
+    return f"Line {numbers} is" if len(rows) == 1 else f"Lines {numbers}{more} are"
+
+
+def without_comments(rows: Sequence[Row]) -> tuple[list[Row], list[str]]:
+    """The rows that hold data, and a note on such comments as have the shape of data."""
+    if not any(row.has_comment_mark for row in rows):
+        return list(rows), []
+    nodes = _Nodes.of(rows)
+    plain = [row for row in rows if not row.has_comment_mark or row.cells[0] in nodes.named] or rows
+    width = usual_width(plain)
+    kept, struck_out = [], []
+    for row in rows:
+        if not row.has_comment_mark or nodes.start(row, width):
+            kept.append(row)
+        elif len(cells := _unmarked(row, width)) == width > 1:
+            if row.line < plain[0].line and edge_columns(cells):
+                kept.append(Row(row.line, cells))
+            elif row.line == plain[0].line - 1 and _may_label_matrix(cells, plain):  # as numpy.savetxt writes them
+                kept.append(Row(row.line, row.cells if _MARKED_NAME.match(row.cells[0]) else cells))
+            else:
+                struck_out.append(row)
+    return kept, [f"{lines_of(struck_out)} read as a comment."] if struck_out else []
+
+
+class _Nodes(NamedTuple):
+    """What the whole file shows of its nodes, by which `#D,A` is told from a comment."""
+
+    named: set[str]
+    marked_starts: Counter[str]
+    are_numbered: bool
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "_Nodes":
+        plain = [row for row in rows if not row.has_comment_mark]
+        marked = [row for row in rows if row.has_comment_mark and _MARKED_NAME.match(row.cells[0])]
+        named = {cell for row in plain for cell in row.cells if cell}
+        named |= {cell for row in marked for cell in row.cells[1:] if _MARKED_NAME.match(cell)}
+        named |= {cell for row in marked if row.cells[0] in named for cell in row.cells if cell}
+        numbered = len(plain) > 1 and all(number(cell) is not None for row in plain[1:] for cell in row.cells[:2])
+        return cls(named, Counter(row.cells[0] for row in marked if len(row.cells) > 1), numbered)
+
+    def start(self, row: Row, width: int) -> bool:
+        """Whether the marked row starts with a node."""
+        first, second = [*row.cells, ""][:2]
+        if first in self.named or _SPREADSHEET_ERROR.match(first):
+            return True
+        if not _MARKED_NAME.match(first) or first[1:] in self.named:
+            return False  # prose, or a row that someone struck out
+        if _MARKED_NAME.match(second) or (re.match(r"#\d", first) and not self.are_numbered):
+            return True
+        has_data_shape = len(row.cells) <= max(width, 3) or (second and self.named >= set(row.cells[1:]))
+        if has_data_shape and (second in self.named or self.marked_starts[first] > 1):
+            raise TopologyError(
+                f"{shown(row)} is either a comment or a row of the node {first!r}. For a node, put quotes around its "
+                f"name; for a comment, put a space after the {first[0]}."
+            )
+        return False
+
+
+def _may_label_matrix(labels: list[str], rows: Sequence[Row]) -> bool:
+    is_square = len(labels) == len(rows) > 2 and not any(map(is_word, rows[0].cells))
+    distinct = {label.casefold().strip(" .,;:*'") for label in labels}
+    return is_square and all(map(is_word, labels)) and len(distinct) == len(labels)
+
+
+def _unmarked(row: Row, width: int) -> list[str]:
+    cells = [row.cells[0].lstrip("#% "), *row.cells[1:]]
+    return cells[1:] if not cells[0] and len(cells) > width else cells
+
+
+def without_margins(rows: list[Row]) -> list[Row]:
+    """Less the empty columns on either side."""
+    if not rows:
         raise TopologyError("The file is empty. Write an edge per line, such as `0,1`.")
-    filled = {column for line in lines for column, cell in enumerate(line.cells) if cell}
-    span = slice(min(filled), max(filled) + 1)
-    return [Line(line.number, line.cells[span]) for line in lines]
+    widest = max(len(row.cells) for row in rows)
+
+    def first_filled(positions: Iterable[int]) -> int:
+        return next(at for at in positions if any(at < len(row.cells) and row.cells[at] for row in rows))
+
+    start, end = first_filled(range(widest)), first_filled(reversed(range(widest))) + 1
+    return rows if (start, end) == (0, widest) else [row._replace(cells=row.cells[start:end]) for row in rows]
 
 
-@lru_cache(maxsize=4096)
-def number(cell: str) -> float | None:
-    """Reads 0.25, 0,25, 1/4, 25%, TRUE and FALSE; None for anything else."""
-    text = unicodedata.normalize("NFKC", cell).lower().lstrip("'").replace(",", ".").replace("\u2212", "-")
-    if text in ("true", "false"):
-        return float(text == "true")
-    if not (match := _NUMBER.fullmatch(text)):
-        return None
-    value, unit = match.groups()
-    return float(value) / (1 if not unit else 100 if unit == "%" else float(unit[1:]))
+def is_title(row: Row) -> bool:
+    filled = [cell for cell in row.cells if cell]
+    return len(filled) == 1 and number(filled[0]) is None and any(map(str.isalpha, filled[0]))
 
 
-def whole_number(cell: str) -> int | None:
-    """The integer that a node's label spells, which a spreadsheet may have saved as 3.0 or 3,00."""
-    match = re.fullmatch(r"'?(\d{1,18})(?:[.,]0{1,2}|\.0+)?", cell)
-    if match:
-        return int(match[1])
-    value = number(cell) if "e+" in cell.lower() else None  # numpy.savetxt
-    return int(value) if value is not None and value.is_integer() else None
-
-
-def _split(raw: list[str], separator: str) -> Iterator[Line]:
-    if separator == " ":
-        raw = [line.replace("\t", " ").strip() for line in raw]
-    reader = csv.reader((line + "\n" for line in raw), delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        yield Line(reader.line_num, [" ".join(cell.split()) for cell in cells])
-
-
-def _evenness(sample: list[str], separator: str) -> tuple[bool, int]:
-    """Whether the separator splits most rows, and else how many rows it gives the same width."""
-    rows = [line.cells for line in _split(sample, separator) if len(line.cells) > 1]
-    if separator == "," and any(re.fullmatch(r"\d+ \d+", cell) for cells in rows for cell in cells):
-        return False, 0  # Decimal commas between spaces.
-    if 2 * len(rows) > len(sample):
-        return True, 0
-    return False, max(Counter(map(len, rows)).values(), default=0)
+def stated_count(row: Row) -> int | None:
+    """The number that stands alone on the row. A 0 or a 1 may be a matrix's only entry there."""
+    count = None if any(row.cells[1:]) else whole_number(row.cells[0])
+    return count if count and count > 1 else None

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # Thirds typed as 0.33 leave a row 0.01 short.
 _ROUNDING = 0.0101
+REPLACED_WEIGHTS = "The edge weights do not form a mixing matrix, so Metropolis-Hastings weights replace them."
 
 
 def metropolis_hastings(adjacency: Any) -> csr_array:
@@ -69,7 +70,7 @@ def from_graph(graph: "nx.Graph", *, name: str = "graph") -> Topology:
     if any(weight != 1 for *_, weight in graph.edges(data="weight", default=1)):
         with suppress(ValueError, TypeError):
             return from_matrix(nx.to_scipy_sparse_array(graph, nodes, dtype=float), name=name, node_names=names)
-        notes = ("The edge weights do not form a mixing matrix, so Metropolis-Hastings weights replace them.",)
+        notes = (REPLACED_WEIGHTS,)
         graph = graph.copy()
         graph.remove_edges_from([edge for *edge, weight in graph.edges(data="weight") if weight == 0])
     links = nx.to_scipy_sparse_array(graph, nodes, weight=None) != 0
@@ -87,7 +88,7 @@ def _square(array: Any) -> csr_array:
     if array.ndim != 2 or array.shape[0] != array.shape[1]:
         raise TopologyError(f"The matrix has shape {array.shape}. It must be square, with a row and column per node.")
     entries = array.count_nonzero() if issparse(array) else np.count_nonzero(array)
-    check_size(array.shape[0], (int(entries) - array.shape[0]) // 2)
+    check_size(array.shape[0], (int(entries) - np.count_nonzero(array.diagonal())) // 2)
     matrix = csr_array(array.astype(np.float32) if array.dtype == np.float16 else array, dtype=np.float64, copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()

@@ -1,0 +1,134 @@
+"""Graphs in text files: edge lists, matrices and adjacency lists."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from fedflower.base.tables import Row, choose_delimiter, split_rows
+
+from .checks import MAX_EDGES, TopologyError
+from .edge_lists import EdgeList
+from .edge_readings import find_header, from_named_columns, from_unnamed_columns, words_above_numbers
+from .headers import names_index, names_weight
+from .long_lists import check_links, check_long_list
+from .matrix_tables import from_matrix_table, looks_like_matrix
+from .tables import is_title, shown, stated_count, usual_width, without_comments, without_margins
+from .topology import Topology
+
+_NETWORKX_ATTRIBUTES = re.compile(r"""(?<=[^\n"])"?\{(?:'.*)?\}"?[ \t]*$""", re.MULTILINE)
+_NETWORKX_WEIGHT = re.compile(r"'weight': (?:np\.\w+\()?([^,)}]+)")
+_HEAD_CHARACTERS = 2**16
+
+
+def from_table_text(text: str, name: str) -> Topology:
+    """An edge list or a matrix. Notes say what became of every row that is neither a header nor part of the graph."""
+    delimiter = choose_delimiter(_with_plain_weights(text[:_HEAD_CHARACTERS])[0])
+    if text.count("\n") >= MAX_EDGES:
+        check_long_list(text, delimiter)
+    text, has_attributes = _with_plain_weights(text)
+    rows, notes = _rows(text, delimiter)
+    header = find_header(rows)
+    start = _first_row_of_table(rows) if header is None else header
+    topology = _from_table(rows[start:], header is not None, has_attributes, name)
+    return topology.with_notes(*notes, *_account_for(rows[:start], len(rows) - start, topology))
+
+
+def from_adjacency_text(text: str, name: str) -> Topology:
+    """A node and its neighbours on each row, as networkx.write_adjlist writes them."""
+    delimiter = choose_delimiter(text, lambda row: not (row.has_comment_mark or "\t" in "".join(row.cells)))
+    _check_adjacency_size(text, delimiter)
+    rows, notes = _rows(text, delimiter)
+    # As a loop, a node with no neighbours of its own is still a node.
+    edges = [row._replace(cells=[row.cells[0], cell]) for row in rows for cell in row.cells[1:] or row.cells if cell]
+    return EdgeList(edges).topology(name).with_notes(*notes)
+
+
+def _check_adjacency_size(text: str, delimiter: str) -> None:
+    if text.count(delimiter) > MAX_EDGES:
+        rows = [row.cells for row in split_rows(text, delimiter) if not row.has_comment_mark]
+        check_links([cells[0] for cells in rows for _ in cells[1:]], [cell for cells in rows for cell in cells[1:]])
+
+
+def _with_plain_weights(text: str) -> tuple[str, bool]:
+    """networkx.write_edgelist ends each line with a dict, of which only the weight matters."""
+
+    def weight(attributes: re.Match[str]) -> str:
+        return match[1] if (match := _NETWORKX_WEIGHT.search(attributes[0])) else "1"
+
+    text, count = _NETWORKX_ATTRIBUTES.subn(weight, text) if "}" in text else (text, 0)
+    return text, count > 0
+
+
+def _rows(text: str, delimiter: str) -> tuple[list[Row], list[str]]:
+    text = unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\xa0", " ")
+    rows, notes = without_comments(list(split_rows(text, delimiter)))
+    return without_margins(rows), notes
+
+
+def _first_row_of_table(rows: Sequence[Row]) -> int:
+    for position, row in enumerate(rows):
+        if not (is_title(row) or stated_count(row)):
+            return position
+    raise TopologyError(
+        f"Line {rows[0].line} has one column. Separate nodes or weights by commas, semicolons, tabs or spaces."
+    )
+
+
+def _from_table(rows: list[Row], has_header: bool, has_attributes: bool, name: str) -> Topology:
+    width = usual_width(rows)
+    if has_attributes and width < 3:
+        raise TopologyError("Some lines have one node and a dict. Write the graph with networkx.write_edgelist.")
+    is_matrix = not (has_header or has_attributes) and looks_like_matrix(rows)
+    if is_matrix or len(rows) <= width + 1:
+        try:
+            # Read as edges, the weights of a valid matrix would name no nodes but 0 and 1.
+            if (topology := from_matrix_table(rows, name)).num_clients > 2 or is_matrix:
+                return topology
+        except TopologyError:
+            if is_matrix and (topology := _edges_under_any_header(rows, name)):
+                return topology
+            if is_matrix:
+                raise
+    if has_header:
+        return from_named_columns(rows[0], rows[1:], name)
+    return from_unnamed_columns(rows, name, third_is_weight=has_attributes and width == 3)
+
+
+def _edges_under_any_header(rows: list[Row], name: str) -> Topology | None:
+    """Row numbers, two ends and a weight are as wide as a small matrix, but need not be square."""
+    titles = rows[0].cells
+    has_edge_shape = sum(not names_index(title) for title in titles) <= 3 and len(rows) != len(titles)
+    if words_above_numbers(rows) == 1 and (has_edge_shape or any(map(names_weight, titles))):
+        topology = from_unnamed_columns(rows, name)
+        return topology if topology.num_clients > 2 else None
+    return None
+
+
+def _account_for(above: Sequence[Row], table_rows: int, topology: Topology) -> list[str]:
+    """Check the rows above the table, and say what they are taken for."""
+    notes, nodes_are_counted = [], False
+    for row in above:
+        if (
+            len(row.cells) > 1
+            and set(row.cells[:2]) <= set(topology.node_names)
+            and not _counts(row, topology, table_rows)
+        ):
+            raise TopologyError(f"{shown(row)} is either a title or an edge. Remove it, or move it below the header.")
+        if (count := stated_count(row)) is None:
+            # A lone name might also be half an edge, so say what became of it.
+            notes.append(f"Line {row.line} ({' '.join(row.cells).strip()[:60]!r}) is read as a title.")
+        elif count == topology.num_clients and not nodes_are_counted:
+            nodes_are_counted = True
+            notes.append(f"Line {row.line} is read as the number of nodes.")
+        elif nodes_are_counted and count in (table_rows, table_rows - 1):
+            notes.append(f"Line {row.line} is read as the number of edges.")
+        else:
+            raise TopologyError(
+                f"Line {row.line} holds {count} alone, but the rows below it name {topology.num_clients} nodes. "
+                "If it is the number of nodes, give each an edge; if it is not, remove the line."
+            )
+    return notes
+
+
+def _counts(row: Row, topology: Topology, table_rows: int) -> bool:
+    return row.cells[:2] == [str(topology.num_clients), str(table_rows - 1)]
