@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from fedflower.analysis.run_data import as_run, model_inputs, testing_images
+from fedflower.analysis.run_data import as_run, model_inputs, pixel_range, testing_data
 from fedflower.base.errors import InputError
 from fedflower.config import Scalar
 from fedflower.data.batches import to_tensor
@@ -32,6 +32,8 @@ class Evaluation:
     labels: np.ndarray
     predicted: np.ndarray
     loss: float
+    notes: tuple[str, ...] = ()
+    """What was unusual in reading the data, such as rows that were left out."""
 
     @property
     def accuracy(self) -> float:
@@ -80,7 +82,7 @@ def evaluate(
     run = as_run(run)
     device = scoring_device(run.config)
     model = load_model(run).to(device)
-    split = testing_images(run, dataset, settings)
+    split, notes = testing_data(run, dataset, settings)
     rows = fixed_sample(np.arange(len(split)), run.config.eval_samples if dataset is None else 0)
     predicted, loss = [], 0.0
     for images, labels in model_inputs(run, split, rows, device).in_order():
@@ -88,7 +90,7 @@ def evaluate(
         predicted.append(logits.argmax(1).cpu().numpy())
         loss += float(functional.cross_entropy(logits, labels, reduction="sum"))
     name, classes = str(dataset or run.config.dataset), tuple(run.info["classes"])
-    return Evaluation(name, classes, np.array(split.labels[rows]), np.concatenate(predicted), loss / len(rows))
+    return Evaluation(name, classes, np.array(split.labels[rows]), np.concatenate(predicted), loss / len(rows), notes)
 
 
 @torch.no_grad()
@@ -105,12 +107,13 @@ def predict(
     files = _image_files([images] if isinstance(images, str | Path) else images)
     device, classes = scoring_device(run.config), run.info["classes"]
     model, preprocess = load_model(run).to(device), preprocessor(run)
+    scaling = pixel_range(run)
     found: dict[Path, Prediction] = {}
     for start in range(0, len(files), _FILES_AT_ONCE):
         pixels = {}
         for file in files[start : start + _FILES_AT_ONCE]:
             try:
-                pixels[file] = read_image(file, run.info["image_size"])
+                pixels[file] = read_image(file, run.info["image_size"], scaling)
             except InputError as error:
                 if not skip_unreadable:
                     raise

@@ -8,44 +8,59 @@ import torch
 
 from fedflower.base.errors import InputError
 from fedflower.config import DEVICE_DATA, Config, Scalar, canonical_key
-from fedflower.data import Dataset, Split, load_dataset, relabel
+from fedflower.data import Dataset, Split, load_dataset, relabel, with_stored_range
+from fedflower.data.loading import READING_KEYS
 from fedflower.models.stored import preprocessor
 from fedflower.runs.reader import Run, load_run
 from fedflower.training.client_data import ClientData
-
-READING_KEYS = ("image-column", "label-column", "partition", "skip-unreadable")
 
 
 def as_run(run: Run | str | Path) -> Run:
     return run if isinstance(run, Run) else load_run(run)
 
 
-def own_dataset(run: Run, remedy: str) -> Dataset:
+def own_dataset(run: Run, remedy: str, reading: Mapping[str, Scalar] | None = None) -> Dataset:
     """The data that the run trained on. `remedy` ends the message when it cannot be had."""
     if run.config.dataset == DEVICE_DATA:
         raise InputError(f"{run.path} has dataset = devices, so its images are on the devices. {remedy}")
-    dataset = load_dataset(run.config)
+    dataset = load_dataset(with_stored_range(run.config, run.info).replace(**(reading or {})))
     if dataset.fingerprint != run.info["data"]["fingerprint"]:
-        raise InputError(f"dataset = {run.config.dataset!r} has changed since the run began. {remedy}")
+        raise InputError(
+            f"dataset = {run.config.dataset!r} has changed since the run began, or is now read in another way "
+            f"(`fedflower partition` shows how). {remedy}"
+        )
     return dataset
 
 
-def testing_images(run: Run, dataset: str | Path | None = None, settings: Mapping[str, Scalar] | None = None) -> Split:
-    """The run's test split; or another data set's, or all of it where it has none, labelled by the run's classes."""
+def pixel_range(run: Run) -> str:
+    return with_stored_range(run.config, run.info).pixel_range
+
+
+def testing_data(
+    run: Run, dataset: str | Path | None = None, settings: Mapping[str, Scalar] | None = None
+) -> tuple[Split, tuple[str, ...]]:
+    """The run's test split; or another data set's, or all of it where it has none, labelled by the run's classes.
+
+    With it comes what the user should know of how it was read.
+    """
     reading = {canonical_key(key): value for key, value in (settings or {}).items()}
-    if reading and (dataset is None or not set(reading) <= set(READING_KEYS)):
-        raise InputError(
-            f"--set says how --dataset is read. It needs that option, and takes {', '.join(READING_KEYS)}."
-        )
+    if not set(reading) <= set(READING_KEYS):
+        raise InputError(f"--set says how the images are read. It takes {', '.join(READING_KEYS)}.")
     if dataset is None:
-        loaded = own_dataset(run, "Name the images to use with --dataset PATH.")
+        loaded = own_dataset(run, "Name the images to use with --dataset PATH.", reading)
     else:
         whole = {"dataset": str(dataset), "image-size": run.info["image_size"], "test-share": 0.0}
-        loaded = relabel(load_dataset(Config.parse(reading | whole)), run.info["classes"])
+        config = Config.parse({"pixel-range": pixel_range(run)} | reading | whole)
+        loaded = relabel(load_dataset(config, is_part=True), run.info["classes"])
     split = loaded.train if loaded.test is None else loaded.test
     if not len(split):
         raise InputError(f"{dataset or run.config.dataset} has no readable test image. Check the files.")
-    return split
+    whole_note = ("The data has no labelled test split, so all its labelled images are scored.",)
+    return split, loaded.notes + (whole_note if loaded.test is None and loaded.skipped else ())
+
+
+def testing_images(run: Run, dataset: str | Path | None = None, settings: Mapping[str, Scalar] | None = None) -> Split:
+    return testing_data(run, dataset, settings)[0]
 
 
 def model_inputs(run: Run, split: Split, rows: np.ndarray, device: torch.device) -> ClientData:

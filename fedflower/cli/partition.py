@@ -15,6 +15,8 @@ from fedflower.cli.options import ConfigArgument, SetOption
 if TYPE_CHECKING:
     import numpy as np
 
+    from fedflower.data import Dataset
+
 _MAX_LISTED = 40
 _MAX_SKIPPED_LISTED = 10
 
@@ -25,7 +27,7 @@ def partition(
     plot: Annotated[Path | None, typer.Option("--plot", metavar="FILE.png", help="Also draw the heat map.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every client's counts as JSON.")] = False,
 ) -> None:
-    """Show how the images are dealt to clients: their sizes, and a heat map of their labels.
+    """Show how the data is read, and how it is dealt to clients: their sizes, and a heat map of their labels.
 
     \b
     Example:
@@ -43,7 +45,9 @@ def partition(
     clients = dataset.owner_names or [str(client) for client in range(len(rows))]
     test_images = 0 if dataset.test is None else len(dataset.test)
     if plot:
-        _save_plot(plot.expanduser(), counts, dataset.classes)
+        from fedflower.report.split_drawing import save_label_counts
+
+        save_label_counts(plot.expanduser(), counts, dataset.classes)
     if as_json:
         summary = {
             "fingerprint": dataset.fingerprint,
@@ -55,6 +59,11 @@ def partition(
             "sizes": counts.sum(axis=1).tolist(),
             "label_counts": counts.tolist(),
             "skipped": dataset.skipped,
+            "rows_read": dataset.reading.rows,
+            "left_out": dataset.reading.left_out,
+            "taken": dataset.reading.taken,
+            "pixel_range": dataset.pixel_range,
+            "notes": dataset.notes,
         }
         print(json.dumps(summary))
         return
@@ -62,6 +71,7 @@ def partition(
         f"{resolved.dataset}: {len(dataset.train):,} training and {test_images:,} test images, "
         f"{dataset.image_size}x{dataset.image_size}, {len(dataset.classes):,} classes"
     )
+    print("\n".join(_reading(dataset)))
     print(f"{resolved.partition}: {describe_split(rows)}\n")
     print("\n".join(_heat_map(counts, dataset.classes)))
     if dataset.owner_names:
@@ -103,12 +113,16 @@ def _client_sizes(counts: "np.ndarray", clients: Sequence[str]) -> Iterator[str]
         yield f"and {len(clients) - _MAX_LISTED:,} more"
 
 
-def _save_plot(file: Path, counts: "np.ndarray", classes: Sequence[str]) -> None:
-    from matplotlib.figure import Figure
+def _reading(dataset: "Dataset") -> Iterator[str]:
+    """What was taken for what, and where every row went."""
+    from fedflower.base.text import printable
 
-    from fedflower.report.split_drawing import draw_label_counts
-
-    figure = Figure(figsize=(9, min(8, 2 + 0.25 * len(classes))), layout="constrained")
-    draw_label_counts(figure.subplots(), counts, classes)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(file, dpi=150)
+    reading, test_images = dataset.reading, len(dataset.test or ())
+    margin = max(map(len, reading.taken))
+    for role, what in reading.taken.items():
+        yield printable(f"  {role:<{margin}}  {what}")
+    yield (
+        f"  {reading.rows:,} rows read = {len(dataset.train):,} training + {test_images:,} test "
+        f"+ {len(dataset.skipped):,} left out"
+    )
+    yield from (printable(f"Note: {note}") for note in dataset.notes)

@@ -1,10 +1,11 @@
 """Tables of the `datasets` library, from Parquet files or the Hub, as a source."""
 
-import re
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,51 +13,26 @@ import numpy as np
 
 from fedflower.base.errors import InputError
 from fedflower.config import Config
-from fedflower.data import cache, names
-from fedflower.data.source import MAX_IMAGES, NO_LABEL, Encoded, Part, Source, refuse_above, testing_split
+from fedflower.data import names
+from fedflower.data.account import Account
+from fedflower.data.archives import ImagePaths
+from fedflower.data.assembly import Rows, assemble
+from fedflower.data.columns import Sheet, read_columns, training_sheet
+from fedflower.data.source import MAX_IMAGES, Encoded, Source, refuse_above
 
 if TYPE_CHECKING:
     from datasets import Dataset as Table
 
 
-def read_parquet(files: Sequence[Path], root: Path, scratch: Path, config: Config) -> Source:
-    """Files whose path below `root` has the word `test` or `val` are that split; the others train."""
-    import datasets
+@dataclass(frozen=True)
+class NamedTable:
+    """`split` and `doubt` are those of a Sheet. `constants` are further columns, each with one value."""
 
-    by_split: dict[str, list[str]] = defaultdict(list)
-    for file in files:
-        words = re.findall("[a-z]+", str(file.relative_to(root)).lower())
-        by_split[next(filter(None, map(names.split_named, reversed(words))), names.TRAIN)].append(str(file))
-    if len(by_split) == 1:
-        by_split = {names.TRAIN: by_split.popitem()[1]}
-    if names.TRAIN not in by_split:
-        raise InputError(f"{root} has only test and validation files. Add training files, or name one file.")
-    try:
-        cache.require_space(scratch, sum(file.stat().st_size for file in files))
-        with quiet_datasets(progress=False):
-            tables = {
-                split: datasets.Dataset.from_parquet(_plain_names(paths, scratch / split), cache_dir=str(scratch))
-                for split, paths in by_split.items()
-            }
-    except InputError:
-        raise
-    except Exception as error:  # pyarrow and datasets raise many types on damaged files
-        shown = files[0] if len(files) == 1 else root
-        raise InputError(
-            f"Cannot read {shown} as Parquet: {error.__cause__ or error}. Write or download it again."
-        ) from None
-    return source_of_tables(tables, str(root if len(files) > 1 else files[0]), config, root)
-
-
-def _plain_names(paths: Sequence[str], folder: Path) -> list[Any]:
-    """Links to the files, since the library reads brackets, stars and `::` in a path as patterns."""
-    if not any(re.search(r"[\[\]*?]|::", path) for path in paths):
-        return list(paths)
-    folder.mkdir()
-    links = [folder / f"{number}.parquet" for number in range(len(paths))]
-    for link, path in zip(links, paths, strict=True):
-        link.symlink_to(path)
-    return list(map(str, links))
+    name: str
+    table: "Table"
+    split: str = names.TRAIN
+    doubt: str = ""
+    constants: Mapping[str, str] = field(default_factory=dict)
 
 
 @contextmanager
@@ -77,56 +53,86 @@ def quiet_datasets(progress: bool) -> Iterator[None]:
             datasets.enable_progress_bars()
 
 
-def source_of_tables(tables: Mapping[str, "Table"], origin: str, config: Config, root: Path = Path()) -> Source:
-    train = tables[names.TRAIN]
-    refuse_above(MAX_IMAGES, len(train), "images")
-    image_column, label_column = _find_columns(train, config)
-    texts = {
-        split: _texts(table, label_column)
-        for split, table in tables.items()
-        if {image_column, label_column} <= set(table.column_names)
-    }
-    # Benchmarks often hide their test labels; the validation split then stands in.
-    tested = testing_split([split for split, labels in texts.items() if any(labels)])
-    used = [names.TRAIN, tested] if tested else [names.TRAIN]
-    found = [label for split in used for label in texts[split] if label]
-    if declared := getattr(train.features[label_column], "names", None):
-        classes = tuple(dict.fromkeys([*declared, *sorted(set(found))]))
-        class_index = {name: index for index, name in enumerate(classes)}
-    else:
-        classes, class_index = names.number_names(found)
+def source_of_tables(tables: Sequence[NamedTable], origin: str, config: Config, root: Path = Path()) -> Source:
+    sheets = [_sheet(named, origin) for named in tables]
+    main = tables[sheets.index(training_sheet(sheets))].table
+    starts = np.cumsum([0, *(sheet.length for sheet in sheets)])
+    account = Account(int(starts[-1]))
+    refuse_above(MAX_IMAGES, sum(sheet.length for sheet in sheets if sheet.split == names.TRAIN), "images")
+    image_column = _image_column(main, account, config)
+    cells = read_columns(sheets, image_column, account, config)
+    images = [
+        named.table.select_columns([image_column]).with_format("arrow")
+        if image_column in named.table.column_names
+        else None
+        for named in tables
+    ]
+    for at, column in enumerate(images):
+        if column is None:  # such as a sample submission
+            cells.splits[starts[at] : starts[at + 1]] = [f"imageless {tables[at].name}"] * sheets[at].length
+    paths = ImagePaths(root)
 
-    def part(split: str) -> Part:
-        images = tables[split].select_columns([image_column]).with_format("arrow")
-        return Part(
-            labels=np.array([class_index.get(label, NO_LABEL) for label in texts[split]], dtype=np.int64),
-            fetch=lambda rows: [_encoded(cell, root) for cell in images[list(rows)].column(0).to_pylist()],
-            describe=lambda row: f"{origin}, {split} row {row}",
-        )
+    def table_of(row: int) -> int:
+        return int(np.searchsorted(starts, row, side="right")) - 1
 
-    owners, owner_names = _owners(train, origin) if config.partition == "natural" else (None, ())
-    return Source(classes, part(names.TRAIN), part(tested) if tested else None, owners, owner_names)
+    def fetch(rows: Sequence[int]) -> list[Encoded]:
+        fetched = []
+        for at, own in groupby(rows, table_of):
+            column: Any = images[at]
+            fetched += column[[row - int(starts[at]) for row in own]].column(0).to_pylist()
+        return [_encoded(cell, paths) for cell in fetched]
+
+    def describe(row: int) -> str:
+        return sheets[table_of(row)].describe(row - int(starts[table_of(row)]))
+
+    declared = getattr(main.features.get(cells.label_column), "names", ())
+    rows = Rows(cells.labels, cells.splits, cells.clients, fetch, describe, cells.places, declared)
+    return assemble(rows, account, config)
 
 
-def _find_columns(table: "Table", config: Config) -> tuple[str, str]:
+def _sheet(named: NamedTable, origin: str) -> Sheet:
     import pyarrow as pa
 
-    def holds_image(kind: pa.DataType) -> bool:
-        is_pair = pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}
-        return is_pair or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    table = named.table
+    own = [one.name for one in table.data.schema if not (pa.types.is_nested(one.type) or _holds_image(one.type))]
 
-    schema = table.data.schema
-    images = [field.name for field in schema if holds_image(field.type)]
+    @cache
+    def values(column: str) -> list[str]:
+        return _texts(table, column) if column in own else [named.constants[column]] * len(table)
+
+    return Sheet(
+        named.name,
+        len(table),
+        list(dict.fromkeys([*own, *named.constants])),
+        values,
+        lambda row: f"{origin}, {named.name} row {row}",
+        named.split,
+        named.doubt,
+        declared=[name for name in own if hasattr(table.features[name], "names")],
+    )
+
+
+def _holds_image(kind: Any) -> bool:
+    import pyarrow as pa
+
+    is_pair = pa.types.is_struct(kind) and {part.name for part in kind} == {"bytes", "path"}
+    return bool(is_pair or pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def _image_column(table: "Table", account: Account, config: Config) -> str:
+    images = [column.name for column in table.data.schema if _holds_image(column.type)]
     if not images:
-        raise InputError(f"No column of {', '.join(map(repr, schema.names))} holds encoded images. Choose another set.")
-    image = names.choose_column("image-column", config.image_column, images, names.IMAGE_COLUMNS, images)
-    scalars = [field.name for field in schema if field.name not in images and not pa.types.is_nested(field.type)]
-    if not scalars:
-        raise InputError(f"No column of {', '.join(map(repr, schema.names))} holds one label per image. Add one.")
-    declared = [name for name in scalars if hasattr(table.features[name], "names")]
-    others = [name for name in scalars if names.column_key(name) not in names.CLIENT_COLUMNS]
-    fitting = scalars if names.usual_column(scalars, names.LABEL_COLUMNS) else declared or others
-    return image, names.choose_column("label-column", config.label_column, scalars, names.LABEL_COLUMNS, fitting)
+        raise InputError(f"No column of {names.listed(table.column_names)} holds encoded images. Choose another set.")
+    if config.image_column:
+        chosen = names.named_column("image-column", config.image_column, images)
+    elif not (chosen := names.usual_column(images, names.IMAGE_COLUMNS) or (images[0] if len(images) == 1 else "")):
+        raise InputError(
+            f"Cannot tell which column holds the image. Set image-column to one of {names.listed(images)}."
+        )
+    scalars = _sheet(NamedTable("", table), "").columns
+    if others := [name for name in table.column_names if name != chosen and name not in scalars]:
+        account.take("unused columns", names.listed(others, limit=50))
+    return chosen
 
 
 def _texts(table: "Table", column: str) -> list[str]:
@@ -143,15 +149,7 @@ def _text(value: object) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _owners(table: "Table", origin: str) -> tuple[np.ndarray, tuple[str, ...]]:
-    clients = _texts(table, names.client_column(table.column_names, origin))
-    if "" in clients:
-        raise InputError(f"{origin}, train row {clients.index('')} has no client. Give it one.")
-    owner_names, index = names.number_names(clients)
-    return np.array([index[client] for client in clients], dtype=np.int64), owner_names
-
-
-def _encoded(cell: bytes | dict[str, Any] | None, root: Path) -> Encoded:
+def _encoded(cell: bytes | dict[str, Any] | None, paths: ImagePaths) -> Encoded:
     if isinstance(cell, dict):
-        return cell["bytes"] or (root / cell["path"] if cell["path"] else b"")
+        return cell["bytes"] or (paths.fetch(cell["path"]) if cell["path"] else b"")
     return cell or b""

@@ -2,58 +2,114 @@
 
 import os
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from fedflower.base.errors import InputError
 from fedflower.base.seeds import generator
+from fedflower.base.text import counted
+from fedflower.config.keys.data import AUTO_RANGE, FULL_RANGE
 from fedflower.data import cache
-from fedflower.data.decode import UnreadableImageError, decode, dimensions, quiet_decoders
+from fedflower.data.dataset import Reading
+from fedflower.data.decode import UnreadableImageError, decode_measured, dimensions, quiet_decoders
+from fedflower.data.names import listed
+from fedflower.data.pixels import SIXTEEN_BITS, Extent, choose_range
 from fedflower.data.source import NO_LABEL, Encoded, Part, Source
 
 _LARGEST_KEPT_SIZE = 224
 _CHOSEN_SIZES = (32, 64, 128)
 _SIZE_SAMPLE = 1000
 _IMAGES_PER_TASK = 32
+_FEW_LEVELS = 3
 _MAX_THREADS = 8
 _PIXELS_PER_PASS = 2**20
 _NOTICEABLE_WORK = 100_000  # images times their side: about a second, and more for photos
 
-Decoded = np.ndarray | str
-"""The pixels, or the reason why there are none."""
+Decoded = tuple[np.ndarray, Extent | None] | str
+"""The pixels and what `decode_measured` says of them, or the reason why there are none."""
+Plan = dict[str, tuple[Part, np.ndarray]]
 
 
-def write_arrays(source: Source, folder: Path, image_size: int, test_share: float) -> cache.EntryFacts:
+@dataclass
+class _Pass:
+    """What one decoding of all images found."""
+
+    kept: dict[str, np.ndarray] = field(default_factory=dict)
+    unreadable: list[str] = field(default_factory=list)
+    extents: list[Extent] = field(default_factory=list)
+    flattened: int = 0
+
+
+def write_arrays(
+    source: Source, folder: Path, image_size: int, test_share: float, pixel_range: str = AUTO_RANGE
+) -> cache.EntryFacts:
+    account, test_owners = source.account, source.test_owners
     train_rows = np.arange(len(source.train.labels))
-    plan = {"train": (source.train, train_rows)}
+    plan: Plan = {"train": (source.train, train_rows)}
     if source.test is not None:
         plan["test"] = source.test, np.arange(len(source.test.labels))
     elif test_share > 0:
         held_out = hold_out(source.train.labels, source.owners, test_share)
         plan = {"train": (source.train, train_rows[~held_out]), "test": (source.train, train_rows[held_out])}
+        test_owners = source.owners
+        account.take("test images", f"a share of {test_share:g} of each class, held out")
 
-    unreadable: list[str] = []
     with quiet_decoders():
         size = image_size or _choose_size(source.train)
         count = sum(len(rows) for _, rows in plan.values())
         cache.require_space(folder, count * (3 * size**2 + 16))
         if count * size > _NOTICEABLE_WORK and sys.stderr.isatty():
             print(f"Decoding {count:,} images into {cache.cache_folder()}, once.", file=sys.stderr)
-        kept = {name: _write_split(part, rows, size, folder / name, unreadable) for name, (part, rows) in plan.items()}
-    if not len(kept["train"]):
-        example = f" The first is {unreadable[0]}." if unreadable else ""
+        done = _write_splits(plan, size, folder, pixel_range)
+        if pixel_range == AUTO_RANGE:
+            pixel_range = choose_range(done.extents)
+            if pixel_range not in (AUTO_RANGE, FULL_RANGE, SIXTEEN_BITS):  # which the first pass has used
+                done = _write_splits(plan, size, folder, pixel_range)
+    if not len(done.kept["train"]):
+        example = f" The first is {done.unreadable[0]}." if done.unreadable else ""
         raise InputError(f"The data set has no readable training image.{example} Check the path and the files.")
-    if source.owners is not None:
-        source.owners[kept["train"]].astype(cache.INDEX_TYPE).tofile(folder / cache.OWNERS)
+    for name, owners in (("train", source.owners), ("test", test_owners)):
+        if owners is not None and name in done.kept:
+            owners[done.kept[name]].astype(cache.INDEX_TYPE).tofile(folder / f"{name}.owners")
     mean, std = _channel_statistics(folder / "train.images")
+    left_out = account.reasons + Counter({"unreadable or without a label": len(done.unreadable)})
     return cache.EntryFacts(
-        list(source.classes), list(source.owner_names), size, mean, std, sorted(unreadable), list(source.passed_over)
+        classes=list(source.classes),
+        owner_names=list(source.owner_names),
+        image_size=size,
+        mean=mean,
+        std=std,
+        unreadable=sorted(done.unreadable),
+        passed_over=account.passed_over,
+        notes=[*account.notes, *_class_notes(source.classes, plan, done), *_pixel_notes(done, pixel_range)],
+        pixel_range=pixel_range,
+        reading=asdict(Reading(account.rows, account.taken, dict(left_out))),
     )
+
+
+def _class_notes(classes: Sequence[str], plan: Plan, done: _Pass) -> Iterator[str]:
+    labels = {name: part.labels[done.kept[name]] for name, (part, _) in plan.items()}
+    if "test" in labels and (unseen := labels["test"][~np.isin(labels["test"], labels["train"])]).size:
+        yield (
+            f"No training image has the class {listed(classes[label] for label in np.unique(unseen))}, "
+            f"so no model can learn {len(unseen):,} of the {len(labels['test']):,} test images."
+        )
+
+
+def _pixel_notes(done: _Pass, pixel_range: str) -> Iterator[str]:
+    if done.extents:
+        plain = sum(map(len, done.kept.values())) - len(done.extents)
+        others = f" The other {counted(plain, 'image')}, with 8 bits, keep their values." if plain else ""
+        deep = counted(len(done.extents), "image")
+        yield f"The 16-bit or float pixels of {deep} are scaled with pixel-range = {pixel_range}.{others}"
+    if done.flattened:
+        yield f"That leaves {counted(done.flattened, 'image')} with almost no contrast. Set pixel-range to keep it."
 
 
 def hold_out(labels: np.ndarray, owners: np.ndarray | None, share: float) -> np.ndarray:
@@ -90,40 +146,47 @@ def _choose_size(part: Part) -> int:
     return max((size for size in _CHOSEN_SIZES if size <= typical), default=_CHOSEN_SIZES[0])
 
 
-def _write_split(part: Part, rows: np.ndarray, size: int, stem: Path, unreadable: list[str]) -> np.ndarray:
-    """Returns the rows that were written, and adds the others to `unreadable`."""
-    written = np.zeros(len(part.labels), dtype=bool)
-    with stem.with_suffix(".images").open("wb") as images:
-        for row, pixels in zip(rows, _decode_rows(part, rows, size), strict=True):
-            if part.labels[row] == NO_LABEL:
-                unreadable.append(f"{part.describe(row)}: no label")
-            elif isinstance(pixels, str):
-                unreadable.append(f"{part.describe(row)}: {pixels}")
-            else:
-                images.write(pixels.data)
-                written[row] = True
-    part.labels[written].astype(cache.INDEX_TYPE).tofile(stem.with_suffix(".labels"))
-    return np.flatnonzero(written)
+def _write_splits(plan: Plan, size: int, folder: Path, pixel_range: str) -> _Pass:
+    done = _Pass()
+    for name, (part, rows) in plan.items():
+        written = np.zeros(len(part.labels), dtype=bool)
+        with (folder / f"{name}.images").open("wb") as images:
+            for row, decoded in zip(rows, _decode_rows(part, rows, size, pixel_range), strict=True):
+                if part.labels[row] == NO_LABEL:
+                    done.unreadable.append(f"{part.describe(row)}: no label")
+                elif isinstance(decoded, str):
+                    done.unreadable.append(f"{part.describe(row)}: {decoded}")
+                else:
+                    pixels, extent = decoded
+                    images.write(pixels.data)
+                    written[row] = True
+                    if extent:
+                        done.extents.append(extent)
+                        done.flattened += int(extent.lowest < extent.highest and np.ptp(pixels) < _FEW_LEVELS)
+        part.labels[written].astype(cache.INDEX_TYPE).tofile(folder / f"{name}.labels")
+        done.kept[name] = np.flatnonzero(written)
+    return done
 
 
-def _decode_rows(part: Part, rows: np.ndarray, size: int) -> Iterator[Decoded]:
+def _decode_rows(part: Part, rows: np.ndarray, size: int, pixel_range: str) -> Iterator[Decoded]:
     # Pillow releases the interpreter lock while it decodes, which pays only for images that are not tiny.
     threads = min(_MAX_THREADS, os.cpu_count() or 1) if size >= _CHOSEN_SIZES[1] else 1
     pending: deque[Future[list[Decoded]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(rows), _IMAGES_PER_TASK):
-            pending.append(pool.submit(_decode_all, part.fetch(rows[start : start + _IMAGES_PER_TASK].tolist()), size))
+            images = part.fetch(rows[start : start + _IMAGES_PER_TASK].tolist())
+            pending.append(pool.submit(_decode_all, images, size, pixel_range))
             if len(pending) > threads:
                 yield from pending.popleft().result()
         for task in pending:
             yield from task.result()
 
 
-def _decode_all(images: Sequence[Encoded], size: int) -> list[Decoded]:
+def _decode_all(images: Sequence[Encoded], size: int, pixel_range: str) -> list[Decoded]:
     decoded: list[Decoded] = []
     for image in images:
         try:
-            decoded.append(decode(image, size))
+            decoded.append(decode_measured(image, size, pixel_range))
         except UnreadableImageError as error:
             decoded.append(str(error))
     return decoded

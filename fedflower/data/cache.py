@@ -8,15 +8,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from platformdirs import user_cache_path
 
 from fedflower.base.errors import InputError
-from fedflower.data.dataset import Dataset, Split, fingerprint_of
+from fedflower.base.text import counted
+from fedflower.data.dataset import Dataset, Reading, Split, fingerprint_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # raise it when any source is read in another way
 MANIFEST = "manifest.json"
 OWNERS = "train.owners"
+_TEST_OWNERS = "test.owners"
 INDEX_TYPE = "<i8"
 _SPARE_BYTES = 64 * 2**20
 
@@ -32,6 +36,9 @@ class EntryFacts:
     std: list[float]
     unreadable: list[str]
     passed_over: list[str]
+    notes: list[str]
+    pixel_range: str
+    reading: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Entry:
 def cache_folder() -> Path:
     if chosen := os.environ.get("FEDFLOWER_CACHE"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedflower"
+    return user_cache_path("fedflower")
 
 
 def open_entry(folder: Path, stamp: str) -> Entry | None:
@@ -135,7 +142,12 @@ def _map_dataset(folder: Path, contents: EntryFacts, digests: dict[str, str]) ->
             return Split(np.empty(shape, dtype=np.uint8), labels)
         return Split(np.memmap(folder / f"{name}.images", dtype=np.uint8, mode="r", shape=shape), labels)
 
-    mean, std = contents.mean, contents.std
+    def owners(name: str) -> np.ndarray | None:
+        return np.fromfile(folder / name, dtype=INDEX_TYPE) if name in digests else None
+
+    mean, std, reading = contents.mean, contents.std, Reading(**contents.reading)
+    # Runs that were stored before test rows had owners must find their fingerprint again.
+    hashed = {name: digest for name, digest in digests.items() if name != _TEST_OWNERS}
     return Dataset(
         train=map_split("train"),
         test=map_split("test") if "test.labels" in digests else None,
@@ -143,8 +155,20 @@ def _map_dataset(folder: Path, contents: EntryFacts, digests: dict[str, str]) ->
         mean=(mean[0], mean[1], mean[2]),
         std=(std[0], std[1], std[2]),
         image_size=contents.image_size,
-        fingerprint=fingerprint_of(digests, contents.classes),
-        owners=np.fromfile(folder / OWNERS, dtype=INDEX_TYPE) if OWNERS in digests else None,
+        fingerprint=fingerprint_of(hashed, contents.classes),
+        owners=owners(OWNERS),
         owner_names=tuple(contents.owner_names),
         skipped=(*contents.unreadable, *contents.passed_over),
+        test_owners=owners(_TEST_OWNERS),
+        notes=(*contents.notes, *_left_out_notes(reading, contents.unreadable)),
+        pixel_range=contents.pixel_range,
+        reading=reading,
     )
+
+
+def _left_out_notes(reading: Reading, unreadable: list[str]) -> Iterator[str]:
+    if reading.left_out:
+        reasons = "; ".join(f"{count:,} {reason}" for reason, count in reading.left_out.items())
+        yield f"Left out {sum(reading.left_out.values()):,} of {reading.rows:,} rows: {reasons}."
+    if unreadable:
+        yield f"Skipped {counted(len(unreadable), 'unreadable image')}: {', '.join(unreadable[:10])}."

@@ -1,16 +1,21 @@
 """Turns any image into square 8-bit RGB. The cache and `fedflower predict` share this, so they see the same pixels."""
 
 import io
+import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedflower.base.errors import InputError
-from fedflower.data.source import Encoded
+from fedflower.config.keys.data import AUTO_RANGE, FULL_RANGE
+from fedflower.data.pixels import SIXTEEN_BITS, USUAL_RANGES, Extent, choose_range, measure, to_bytes
+from fedflower.data.source import Encoded, Unavailable
 
 # Pillow's other formats include some that start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
@@ -20,24 +25,45 @@ class UnreadableImageError(Exception):
     """Its message is the reason, without the image's name."""
 
 
-def read_image(path: str | Path, size: int) -> np.ndarray:
-    """One file as uint8, size x size x 3."""
+def read_image(path: str | Path, size: int, pixel_range: str = FULL_RANGE) -> np.ndarray:
+    """One file as uint8, size x size x 3. `pixel_range` is that of the set which the image joins."""
     try:
         with quiet_decoders():
-            return decode(Path(path), size)
+            pixels, extent = decode_measured(Path(path), size, pixel_range)
     except UnreadableImageError as error:
         raise InputError(f"Cannot read {path}: {error}. Give a whole image, such as a JPEG or PNG file.") from None
+    if extent and pixel_range != FULL_RANGE:
+        spans = f"Cannot read {path}: its values span {extent.lowest:g} to {extent.highest:g}"
+        if pixel_range == AUTO_RANGE and choose_range([extent]) not in USUAL_RANGES:
+            raise InputError(f"{spans}, and the run saw only 8-bit images. Convert it as those were converted.")
+        if pixel_range != AUTO_RANGE and extent.lowest < extent.highest and not np.ptp(pixels):
+            raise InputError(f"{spans}, and the run's pixel-range = {pixel_range} leaves it blank. Check its units.")
+    return pixels
 
 
-def decode(encoded: Encoded, size: int) -> np.ndarray:
+def decode(encoded: Encoded, size: int, pixel_range: str = FULL_RANGE) -> np.ndarray:
     """Upright, with the shorter side scaled to `size` and the longer one cropped about the centre."""
+    return decode_measured(encoded, size, pixel_range)[0]
+
+
+def decode_measured(encoded: Encoded, size: int, pixel_range: str) -> tuple[np.ndarray, Extent | None]:
+    """As `decode`, and with the values of an image that has more than 8 bits."""
     with _opened(encoded) as image:
         image.draft("RGB", (2 * size, 2 * size))  # a large JPEG decodes several times faster at a fraction of its size
-        image.load()
-        with suppress(Exception):  # damaged metadata does not spoil the pixels
-            ImageOps.exif_transpose(image, in_place=True)
+        has_deep_colour = _has_deep_colour(image)
+        _load_upright(image)
+        extent = None
+        if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips deep pixels at 255
+            extent = measure(deep := np.asarray(image))
+            image = Image.fromarray(to_bytes(deep, pixel_range))
+        elif has_deep_colour:
+            channels = np.array(image)
+            extent = measure(deep := channels[..., :3].astype(np.uint16) << 8 | _low_bytes(encoded))
+            if pixel_range not in (AUTO_RANGE, FULL_RANGE, SIXTEEN_BITS):
+                channels[..., :3] = to_bytes(deep, pixel_range)
+                image = Image.fromarray(channels)
         rgb = _to_rgb(image)
-        return np.asarray(rgb if rgb.size == (size, size) else ImageOps.fit(rgb, (size, size))).copy()
+        return np.asarray(rgb if rgb.size == (size, size) else ImageOps.fit(rgb, (size, size))).copy(), extent
 
 
 def dimensions(encoded: Encoded) -> tuple[int, int]:
@@ -60,6 +86,8 @@ def _opened(encoded: Encoded) -> Iterator[Image.Image]:
         if isinstance(encoded, np.ndarray):
             yield Image.fromarray(encoded)
             return
+        if isinstance(encoded, Unavailable):
+            raise OSError(encoded.reason)
         if isinstance(encoded, Path) and not encoded.is_file():
             raise FileNotFoundError("no such file")
         stream = encoded if isinstance(encoded, Path) else io.BytesIO(encoded)
@@ -76,11 +104,37 @@ def _available_formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
+def _load_upright(image: Image.Image) -> None:
+    image.load()
+    with suppress(Exception):  # damaged metadata does not spoil the pixels
+        ImageOps.exif_transpose(image, in_place=True)
+
+
+def _raw_mode(tile: Any) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+
+
+def _has_deep_colour(image: Image.Image) -> bool:
+    tiles = getattr(image, "tile", None)
+    return bool(tiles and re.fullmatch(r"(RGB[AX]?|LA);16[BLN]", _raw_mode(tiles[0])))
+
+
+def _low_bytes(encoded: Encoded) -> np.ndarray:
+    """Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it keeps the low one."""
+    opened: Any
+    with _opened(encoded) as opened:
+        channels, _, order = _raw_mode(opened.tile[0]).partition(";16")
+        is_little = order == "L" or (order == "N" and sys.byteorder == "little")
+        # Grey with alpha has no such mode, but its four bytes can be read as four channels.
+        mode = "RGBA" if channels == "LA" else f"{channels};16{'B' if is_little else 'L'}"
+        opened.tile = [
+            tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode) for tile in opened.tile
+        ]
+        _load_upright(opened)
+        return np.asarray(opened)[..., [1, 1, 1] if channels == "LA" else [0, 1, 2]]
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips deep pixels at 255
-        pixels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = 65535 if image.mode != "F" else 1 if pixels.max() <= 1 else 255
-        image = Image.fromarray(np.rint(pixels.clip(0, white) * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

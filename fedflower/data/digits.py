@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fedflower.data.account import Account
 from fedflower.data.source import Part, Source
 
 _DARKEST = 16
@@ -13,4 +14,5 @@ def read_digits() -> Source:
     digits = load_digits()
     images = np.rint(digits.images * (255 / _DARKEST)).astype(np.uint8)
     part = Part(digits.target.astype(np.int64), lambda rows: list(images[list(rows)]), lambda row: f"digit {row}")
-    return Source(tuple(map(str, digits.target_names)), part)
+    account = Account(len(images), {"training images": "scikit-learn's digits"})
+    return Source(tuple(map(str, digits.target_names)), part, account=account)

@@ -1,51 +1,180 @@
 """Reads classes, splits and clients from the folders that images lie in."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
 
 from fedflower.base.errors import InputError
+from fedflower.data import names
+from fedflower.data.account import Account
+from fedflower.data.assembly import Rows
 from fedflower.data.files import IMAGE_SUFFIXES, Listing, Parts
-from fedflower.data.names import TRAIN, split_named
-from fedflower.data.source import ImageFile, Source, source_of_files
+from fedflower.data.names import TEST, TRAIN, split_named
 
 
-def read_folders(listing: Listing, natural: bool) -> Source:
-    layout = "CLIENT/CLASS/IMAGE" if natural else "CLASS/IMAGE"
+class _Place(NamedTuple):
+    """What the images of one folder are; or, with a `reason`, why they are left out."""
+
+    split: str = TRAIN
+    label: str = ""
+    client: str = ""
+    reason: str = ""
+
+
+def read_folders(listing: Listing, natural: bool, account: Account) -> Rows:
     depth = 2 if natural else 1
     images = listing.ending_in(IMAGE_SUFFIXES)
     top = _unwrap({parts[:-1] for parts in images if len(parts) > 1}, depth)
-    places = {parts[:-1]: _take_split(parts[len(top) : -1], depth) for parts in images}
-    splits = {split for split, _ in places.values() if split}
-    has_train_folder = TRAIN in splits
+    plain = _plain_splits(listing, {parts[len(top) : -1] for parts in images}, depth)
+    paths = {parts[:-1]: plain[parts[len(top) : -1]] for parts in images}
+    places = _places(listing, paths, depth)
 
-    files, passed_over = [], []
-    for parts in images:
-        path = listing.root.joinpath(*parts)
-        split, folders = places[parts[:-1]]
-        if split not in (None, TRAIN):  # test images need no client
-            files.append(ImageFile(path, folders[min(depth, len(folders)) - 1], split))
-        elif len(folders) < depth or (has_train_folder and not split and split_named(folders[depth - 1])):
-            passed_over.append(f"{path}: in no class folder")
-        elif has_train_folder and not split and not natural:
-            if splits == {TRAIN}:
-                raise InputError(
-                    f"{path} lies beside a train folder that has subfolders, so `train` may be a split or a class. "
-                    "Set dataset to the train folder itself, or to a CSV of file and label."
-                )
-            passed_over.append(f"{path}: outside the train and test folders")
-        else:
-            files.append(ImageFile(path, folders[depth - 1], TRAIN, folders[0] if natural else ""))
-
-    labels = {file.label for file in files}
-    only_split_names = len(labels) > 1 and all(map(split_named, labels))
-    if not files or only_split_names or (passed_over and all(file.split != TRAIN for file in files)):
+    labels = {place.label for place in places.values() if not place.reason}
+    splits = {place.split for place in places.values() if not place.reason}
+    some_left_out = any(place.reason for place in places.values())
+    only_split_names = all(map(names.is_container, labels)) and any(map(names.splits_in, labels))
+    if (
+        not labels
+        or (only_split_names and (len(labels) > 1 or some_left_out))
+        or (some_left_out and TRAIN not in splits)
+    ):
         raise InputError(
-            f"{listing.root} has no images laid out as {layout}"
+            f"{listing.root} has no images laid out as {'CLIENT/' if natural else ''}CLASS/IMAGE"
             f"{', which partition = natural needs' if natural else ''}. "
             "Sort them into such folders, or set dataset to a CSV of file and label."
         )
     if not natural:
-        _refuse_client_folders(listing, {folders for _, folders in places.values()})
-    return source_of_files(files, _clients(listing, top) if natural else None, passed_over)
+        _refuse_client_folders(listing, {_take_split(path, depth)[1] for path in paths.values()})
+
+    account.rows += len(images)
+    used = []
+    for parts in images:
+        if reason := places[parts[:-1]].reason:
+            account.leave_out(str(listing.root.joinpath(*parts)), reason)
+        else:
+            used.append(parts)
+    own = [places[parts[:-1]] for parts in used]
+    return Rows(
+        labels=[place.label for place in own],
+        splits=[place.split for place in own],
+        clients=[place.client for place in own] if natural else None,
+        fetch=lambda rows: [listing.root.joinpath(*used[row]) for row in rows],
+        describe=lambda row: str(listing.root.joinpath(*used[row])),
+        places=_layouts(places),
+        client_folders=_clients(listing, top, plain, places.values()) if natural else (),
+    )
+
+
+def names_classes(folders: Collection[Parts]) -> bool:
+    """Whether the folders that hold images differ in more than a split or a number, as `train` and `test_2` do not."""
+
+    def essence(name: str) -> str:
+        own = [word for word in names.words(name) if not names.is_container(word)]
+        return name if own == names.words(name) else " ".join(own)
+
+    return len({tuple(filter(None, map(essence, parts))) for parts in folders}) > 1
+
+
+def _places(listing: Listing, paths: dict[Parts, Parts], depth: int) -> dict[Parts, _Place]:
+    taken = {folder: _take_split(path, depth) for folder, path in paths.items()}
+    if depth == 1 and any(
+        split == TRAIN == split_named(paths[folder][0]) for folder, (split, _) in taken.items() if split
+    ):
+        # Beside train/CLASS, OTHER/train/CLASS is a second copy of the set and no class.
+        taken |= {folder: (None, path) for folder, path in paths.items() if path and not split_named(path[0])}
+    splits = {split for split, _ in taken.values() if split}
+    classes = {
+        names.fold(rest[depth - 1]) for split, rest in taken.values() if len(rest) >= depth and split in (TRAIN, None)
+    }
+
+    def place(folder: Parts, split: str | None, rest: Parts) -> _Place:
+        if split and split != TRAIN:  # test images need no client
+            has_client = len(rest) >= depth == 2 and (
+                names.fold(rest[1]) in classes or names.fold(rest[0]) not in classes
+            )
+            return _Place(split, rest[1], rest[0]) if has_client else _Place(split, rest[0])
+        if len(rest) < depth or (not split and _is_split_folder(rest[depth - 1], TRAIN in splits)):
+            return _Place(reason="in no class folder")
+        if TRAIN in splits and not split and depth == 1:
+            if splits == {TRAIN} and not names.says_unlabelled(rest[0]):
+                raise InputError(
+                    f"{listing.root.joinpath(*folder)} lies beside a train folder that has subfolders, so `train` may "
+                    "be a split or a class. Set dataset to the train folder itself, or to a CSV of file and label."
+                )
+            return _Place(reason="outside the train and test folders")
+        return _Place(TRAIN, rest[depth - 1], rest[0] if depth == 2 else "")
+
+    return {folder: place(folder, *split_and_rest) for folder, split_and_rest in taken.items()}
+
+
+def _is_split_folder(name: str, has_train_folder: bool) -> bool:
+    """Among class folders, `train` and `valid` may well be classes, while `test` and `val` hold unlabelled images."""
+    if not names.is_container(name):
+        return False
+    return (
+        TEST in names.splits_in(name)
+        or "val" in names.words(name)
+        or (has_train_folder and bool(names.splits_in(name)))
+    )
+
+
+def _plain_splits(listing: Listing, folders: set[Parts], depth: int) -> dict[Parts, Parts]:
+    """Each folder's path as if the splits had their plain names: seg_train/seg_train/cat becomes train/cat."""
+    renamed = _paired_names(listing, folders)
+    below: dict[str, list[Parts]] = defaultdict(list)
+    for parts in filter(None, folders):
+        below[parts[0]].append(parts[1:])
+    plain: dict[Parts, Parts] = {(): ()}
+    for name, inner in below.items():
+        skipped, split = 0, split_named(renamed.get(name, name))
+        while split and all(len(parts) > skipped + (depth if split == TRAIN else 1) for parts in inner):
+            wrapper, *others = {parts[skipped] for parts in inner}
+            if others or not (wrapper == name or (names.is_container(wrapper) and names.splits_in(wrapper) <= {split})):
+                break
+            skipped += 1
+        plain |= {(name, *parts): (renamed.get(name, name), *parts[skipped:]) for parts in inner}
+    return plain
+
+
+def _paired_names(listing: Listing, folders: set[Parts]) -> dict[str, str]:
+    """The split of each folder whose name differs from another in only that word, as seg_train and seg_test do."""
+    tops = sorted({parts[0] for parts in folders if parts})
+    exact = set(filter(None, map(split_named, tops)))
+    if TRAIN in exact and len(exact) > 1:
+        return {}
+    by_stem: dict[Parts, dict[str, str]] = defaultdict(dict)
+    for name in tops:
+        found = [split for word in names.words(name) if (split := split_named(word))]
+        if len(found) == 1:
+            by_stem[tuple(word for word in names.words(name) if not names.is_container(word))][name] = found[0]
+    nested = {parts[0] for parts in folders if len(parts) > 1}
+    pairs = [
+        group
+        for group in by_stem.values()
+        if len(set(group.values())) > 1
+        and any(split == TRAIN and (name in nested or len(group) == len(tops)) for name, split in group.items())
+    ]
+    trains = [name for group in pairs for name, split in group.items() if split == TRAIN]
+    if len(trains) > 1:
+        raise InputError(
+            f"In {listing.root}, {trains[0]!r} and {trains[1]!r} have test folders beside them, so they may be splits, "
+            "or clients or classes. Sort the images as NAME/train and NAME/test, or list them in a CSV."
+        )
+    return pairs[0] if pairs else {}
+
+
+def _layouts(places: dict[Parts, _Place]) -> dict[str, list[str]]:
+    """Such as train/CLASS/IMAGE, for each split."""
+    layouts: dict[str, set[str]] = defaultdict(set)
+    for folder, place in places.items():
+        if not place.reason:
+            parts = list(folder[: len(folder) - folder[::-1].index(place.label)])
+            parts[-1] = "CLASS"
+            if place.client in parts:
+                parts[parts.index(place.client)] = "CLIENT"
+            own_split = [name for name in folder[len(parts) :][:1] if split_named(name) == place.split]
+            layouts[place.split].add("/".join([*parts, *own_split, "IMAGE"]))
+    return {split: sorted(found) for split, found in layouts.items()}
 
 
 def _unwrap(folders: set[Parts], depth: int) -> Parts:
@@ -71,11 +200,19 @@ def _take_split(folders: Parts, depth: int) -> tuple[str | None, Parts]:
     return None, folders
 
 
-def _clients(listing: Listing, top: Parts) -> list[str]:
+def _clients(listing: Listing, top: Parts, plain: dict[Parts, Parts], places: Collection[_Place]) -> list[str]:
     """From the folders, not the images, so that a client with none still counts."""
+    if any(real != path for real, path in plain.items()):
+        return sorted({place.client for place in places if place.client and place.split == TRAIN})
     below = [parts[len(top) :] for parts in listing.folders if parts[: len(top)] == top and len(parts) > len(top)]
     in_train = [parts[1] for parts in below if len(parts) == 2 and split_named(parts[0]) == TRAIN]
-    return in_train + [parts[0] for parts in below if len(parts) == 1 and not split_named(parts[0])]
+    on_top = [parts[0] for parts in below if len(parts) == 1 and not split_named(parts[0])]
+    owning = {place.client for place in places}
+    return in_train + [name for name in on_top if name in owning or not _is_no_client(name)]
+
+
+def _is_no_client(name: str) -> bool:
+    return names.says_unlabelled(name) or _is_split_folder(name, has_train_folder=False)
 
 
 def _refuse_client_folders(listing: Listing, places: set[Parts]) -> None:

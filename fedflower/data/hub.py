@@ -1,10 +1,12 @@
 """Data sets from the Hugging Face Hub."""
 
+import re
 import threading
+from typing import Any
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config import Config
-from fedflower.data.arrow import quiet_datasets, source_of_tables
+from fedflower.data.arrow import NamedTable, quiet_datasets, source_of_tables
 from fedflower.data.names import TRAIN, split_named
 from fedflower.data.source import Source
 
@@ -12,24 +14,30 @@ PROBE_SECONDS = 5.0
 
 
 def read_hub(name: str, config: Config) -> Source:
-    """`name` is a Hub id, with `:subset` after it where the set has several."""
-    repository, _, subset = name.partition(":")
+    """`name` is a Hub id, with `:subset` after it where the set has several, and `@revision` to pin one."""
+    repository = re.split("[:@]", name)[0]
+    subset, revision = (found[1] if (found := re.search(f"{mark}([^:@]+)", name)) else None for mark in ":@")
     offline = _probe(repository)
     import datasets
 
+    if offline and revision:  # the library would quietly take whichever revision it downloaded last
+        raise _refusal(repository, f"HF_HUB_OFFLINE is set, so the revision {revision!r} cannot be checked. Unset it")
+    pinned: dict[str, Any] = {"revision": revision} if revision else {}
     try:
         with quiet_datasets(progress=True):
-            tables = datasets.load_dataset(repository, subset or None)
+            tables = datasets.load_dataset(repository, subset, **pinned)
     except Exception as error:  # the library raises many types, from several HTTP clients
         if offline:
             raise _refusal(repository, "HF_HUB_OFFLINE is set, and it has not been downloaded. Unset it") from None
-        raise _refusal(repository, f"the download failed ({error}). Try again, name a subset as ID:SUBSET") from None
-    splits = {kind: table for split, table in tables.items() if (kind := split_named(split))}
-    if len(tables) == 1:
-        splits = {TRAIN: next(iter(tables.values()))}
-    if TRAIN not in splits:
+        check = f"Check that it has the revision {revision!r}" if revision else "Try again"
+        raise _refusal(repository, f"the download failed ({error}). {check}, name a subset as ID:SUBSET") from None
+    named = [
+        NamedTable(split, table, TRAIN if len(tables) == 1 else split_named(split) or split)
+        for split, table in tables.items()
+    ]
+    if all(table.split != TRAIN for table in named):
         raise InputError(f"{name} has the splits {', '.join(tables)}, and none is named train. Use a local copy.")
-    return source_of_tables(splits, name, config)
+    return source_of_tables(named, name, config)
 
 
 def _probe(repository: str) -> bool:

@@ -1,168 +1,183 @@
 """Reads a CSV of file, label and optionally client and split, as a person or a spreadsheet saves it."""
 
-import csv
-import io
 import os
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from fedflower.base.errors import InputError
-from fedflower.base.text import decode_text
 from fedflower.config import Config
 from fedflower.data import names
-from fedflower.data.files import IMAGE_SUFFIXES
+from fedflower.data.account import Account
+from fedflower.data.assembly import Rows
+from fedflower.data.columns import Cells, Sheet, is_row_number, read_columns, training_sheet
+from fedflower.data.image_finder import ImageFinder, has_image_suffix
+from fedflower.data.names import TRAIN, listed
 from fedflower.data.source import ImageFile
+from fedflower.data.table_header import read_sheet
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-MAX_TABLE_BYTES = 2**30
-_DELIMITERS = ",;\t| "
-_SAMPLE_CHARACTERS = 2**16
-_IMAGE_ENDINGS = tuple(IMAGE_SUFFIXES)
+_SAMPLE_ROWS = 100
 # What spreadsheets and pandas write for a missing value. `none` and `NA` can be real classes.
-_PLACEHOLDER = re.compile(r"nan|-?inf|#?n/a|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
-
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
+_MISSING = re.compile(r"nan|-?inf|#?n/a|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
 def read_label_table(table: Path, config: Config) -> list[ImageFile]:
-    text = _read_text(table)
-    try:
-        delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(text[:_SAMPLE_CHARACTERS], delimiter))
-        rows = _rows(text, delimiter)
-    except csv.Error as error:
-        raise InputError(f"{table} is not a CSV file: {error}. Check its quotes.") from None
-    header, body = _take_header(table, rows)
-    file_at, label_at, client_at, split_at = _find_columns(table, header, body, config)
+    return read_label_tables({table: TRAIN}, Account(), config)[0]
 
-    files: dict[tuple[Path, str], tuple[int, ImageFile]] = {}
-    for row in body:
-        if any(row.cells[len(header) :]):
-            raise InputError(
-                f"{table}, line {row.line} has more cells than the {len(header)} columns. "
-                f"Put quotes around text that holds {delimiter!r}."
+
+def read_label_tables(tables: Mapping[Path, str], account: Account, config: Config) -> tuple[list[ImageFile], Rows]:
+    """`tables` are in one folder, each with the split that its name says."""
+    folder = next(iter(tables)).parent / os.path.expanduser(config.image_folder)
+    if not folder.is_dir():
+        raise InputError(f"image-folder: {folder} is not a folder. Give its path from the table's own folder.")
+    finder = ImageFinder(folder)
+    sheets, encodings = zip(*(read_sheet(file, split, finder, account) for file, split in tables.items()), strict=True)
+    main = training_sheet(sheets)
+    image_column = _image_column(main, finder, config)
+    cells = read_columns(sheets, image_column, account, config)
+    _check_unnamed_columns(main, image_column, cells, account, config)
+
+    paths: list[Path] = []
+    for sheet in sheets:
+        column = image_column if image_column in sheet.columns else _image_column(sheet, finder, config)
+        written = [_filled(sheet, row, cell, "file") for row, cell in enumerate(sheet.values(column))]
+        own_splits = cells.splits[len(paths) : len(paths) + sheet.length]
+        paths += finder.locate(written, own_splits if cells.split_column else [_split_by_name(sheet)] * sheet.length)
+    account.take(
+        "image folders", listed(sorted({os.path.relpath(place, folder) for place in {p.parent for p in paths}}))
+    )
+    if not (cells.split_column or config.split_column or _split_by_name(main)):
+        cells = _with_splits_of_folders(cells, paths, main, account)
+
+    files = _distinct_files(sheets, paths, cells, account)
+    for sheet, encoding in zip(sheets, encodings, strict=True):
+        if encoding:
+            account.notes.append(
+                f"{sheet.name} is not Unicode, and was read as {encoding}. That gives the classes "
+                f"{listed(names.number_names(file.label for file in files if file.label)[0], limit=20)}. "
+                "If they look wrong, save it as UTF-8."
             )
-        split = names.TRAIN if split_at is None else names.split_named(_cell(table, row, split_at, "split"))
-        if split is None:
-            raise InputError(f"{table}, line {row.line}: the split must be train, test or val.")
-        file = ImageFile(
-            path=_locate(table.parent, _cell(table, row, file_at, "file")),
-            label=_whole_number(_cell(table, row, label_at, "label")),
-            split=split,
-            client=_whole_number(_cell(table, row, client_at, "client"))
-            if client_at is not None and split == names.TRAIN
-            else "",
+    return files, Rows(
+        labels=[file.label for file in files],
+        splits=[file.split for file in files],
+        clients=None if cells.clients is None else [file.client for file in files],
+        fetch=lambda rows: [files[row].path for row in rows],
+        describe=lambda row: str(files[row].path),
+        places=cells.places,
+    )
+
+
+def _split_by_name(sheet: Sheet) -> str | None:
+    splits = names.splits_in(Path(sheet.name).stem)
+    return splits.pop() if len(splits) == 1 else None
+
+
+def _image_column(sheet: Sheet, finder: ImageFinder, config: Config) -> str:
+    if config.image_column:
+        return names.named_column("image-column", config.image_column, sheet.columns)
+    samples = {name: list(filter(None, sheet.values(name)[:_SAMPLE_ROWS])) for name in sheet.columns}
+
+    def holds_ids(name: str) -> bool:
+        cells = samples[name]
+        return 2 * len(set(cells)) > len(cells) and 2 * sum(map(finder.knows, cells)) > len(cells)
+
+    by_name = names.usual_column(sheet.columns, (*names.IMAGE_COLUMNS, "imageid"))
+    fitting = [name for name, cells in samples.items() if any(map(has_image_suffix, cells))]
+    if usual := names.usual_column(fitting, names.IMAGE_COLUMNS):
+        return usual
+    if by_name and not fitting:
+        return by_name
+    if by_name and by_name not in fitting and holds_ids(by_name):  # ids beside a column of masks, say
+        stems = [Path(cell.replace("\\", "/")).stem for cell in samples[fitting[0]]]
+        fitting += [] if stems == samples[by_name] else [by_name]
+    if not fitting:
+        fitting = list(
+            filter(holds_ids, (name for name in samples if names.column_key(name) not in names.LABEL_COLUMNS))
         )
-        line, earlier = files.setdefault((file.path, file.client), (row.line, file))
+        if len(fitting) > 1 and len(sheet.unnamed) < len(sheet.columns):  # row numbers fit numbered files too
+            fitting = [name for name in fitting if name not in sheet.unnamed]
+        if len(fitting) != 1 and (ids := names.usual_column(fitting or sheet.columns, names.ID_COLUMNS)):
+            return ids
+    if len(fitting) == 1:
+        return fitting[0]
+    raise InputError(
+        f"Cannot tell which column of {sheet.name} names the images. Set image-column to one of "
+        f"{listed(fitting or sheet.columns)}, and image-folder if they do not lie below {finder.folder}."
+    )
+
+
+def _check_unnamed_columns(sheet: Sheet, image_column: str, cells: Cells, account: Account, config: Config) -> None:
+    """Cells without a header may be the rest of a label that holds the delimiter."""
+    for name in sheet.unnamed:
+        if name in (image_column, cells.label_column, cells.split_column) or is_row_number(sheet, name):
+            continue
+        filled = [bool(cell) for cell, split in zip(sheet.values(name), cells.splits, strict=False) if split == TRAIN]
+        if len(sheet.unnamed) < len(sheet.columns):
+            account.notes.append(f"In {sheet.name}, {name} has cells but no header.")
+        elif any(filled) and not all(filled) and not config.label_column:
+            raise InputError(
+                f"{sheet.describe(next(row for row, cell in enumerate(sheet.values(name)) if cell))} has a cell in "
+                f"{name}, which other lines lack. It may be a client or the rest of the label. Put quotes around the "
+                "label, add a header, or set label-column."
+            )
+
+
+def _with_splits_of_folders(cells: Cells, paths: Sequence[Path], sheet: Sheet, account: Account) -> Cells:
+    """A table that names no split may still list the images of a train and a test folder."""
+    folders = {path.parent for path in paths}
+    shared = len(Path(os.path.commonpath(folders)).parts)
+    named = {folder: next(filter(names.split_named, folder.parts[shared:]), "") for folder in folders}
+    splits = [names.split_named(named[path.parent]) for path in paths]
+    are_classes = all(names.split_named(label) for label, split in zip(cells.labels, splits, strict=True) if split)
+    if TRAIN not in splits or set(splits) <= {TRAIN, None} or are_classes:
+        return cells
+    places = defaultdict(list)
+    for name in sorted(set(named.values())):
+        places[names.split_named(name) or TRAIN].append(f"{sheet.name} where the folder is {name or 'another'}")
+    account.notes.append(
+        f"{sheet.name} has no split column, so the folders {listed(sorted(set(named.values()) - {''}))} of its images "
+        "say the split. split-column = none turns that off."
+    )
+    return cells._replace(splits=[split or TRAIN for split in splits], places=places)
+
+
+def _distinct_files(sheets: Sequence[Sheet], paths: Sequence[Path], cells: Cells, account: Account) -> list[ImageFile]:
+    rows = ((sheet, row) for sheet in sheets for row in range(sheet.length))
+    clients = cells.clients or [""] * len(paths)
+    files: dict[tuple[Path, str], tuple[Sheet, int, ImageFile]] = {}
+    for (sheet, row), path, label, split, client in zip(rows, paths, cells.labels, cells.splits, clients, strict=True):
+        trains = split == TRAIN
+        label = _filled(sheet, row, label, "label", trains)
+        client = _filled(sheet, row, client, "client", trains and cells.clients is not None)
+        file = ImageFile(path, _whole_number(label), split, _whole_number(client))
+        key = path, file.client if trains else ""
+        if key not in files:
+            files[key] = sheet, row, file
+            continue
+        first_sheet, first_row, earlier = files[key]
         if (names.fold(earlier.label), earlier.split) != (names.fold(file.label), file.split):
-            raise InputError(f"{table}: lines {line} and {row.line} disagree about {file.path.name}. Keep one.")
+            first, second = first_sheet.describe(first_row), sheet.describe(row)
+            if first_sheet is sheet:
+                first, second = first.replace(", line ", ": lines "), second.rpartition(" ")[2]
+            raise InputError(f"{first} and {second} disagree about {path.name}. Keep one.")
+        if earlier.client != file.client:  # a test image that several clients list is no one's own
+            files[key] = first_sheet, first_row, earlier._replace(client="")
+        account.leave_out(sheet.describe(row), "repeats an earlier line")
     # Sorted, so that sorting the sheet changes neither the held-out share nor the clients' split.
-    return sorted(file for _, file in files.values())
+    return sorted(file for _, _, file in files.values())
 
 
-def _read_text(table: Path) -> str:
-    if table.stat().st_size > MAX_TABLE_BYTES:
-        raise InputError(f"{table} is larger than {MAX_TABLE_BYTES // 2**30} GiB, which is the limit. Use Parquet.")
-    text = decode_text(table.read_bytes())
-    if "\0" in text:
-        raise InputError(f"{table} is not a text file. Save it as CSV, in UTF-8.")
-    return text.rstrip("\x1a")
-
-
-def _rows(text: str, delimiter: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    rows = (Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    return [row for row in rows if any(row.cells) and not (row.cells[0].startswith(("#", "```")) and _is_comment(row))]
-
-
-def _is_comment(row: Row) -> bool:
-    return not _names_image(row) and not _is_header(row)
-
-
-def _is_image(cell: str) -> bool:
-    return cell.lower().endswith(_IMAGE_ENDINGS)
-
-
-def _names_image(row: Row) -> bool:
-    return any(map(_is_image, row.cells))
-
-
-def _is_header(row: Row) -> bool:
-    cells = [cell.lstrip("# ") for cell in row.cells]
-    return all(names.usual_column(cells, usual) for usual in (names.IMAGE_COLUMNS, names.LABEL_COLUMNS))
-
-
-def _fit(sample: str, delimiter: str) -> tuple[bool, int]:
-    """How well a delimiter cuts the sample into a header, and rows of a file and something else."""
-    rows = [row for row in _rows(sample, delimiter) if sum(map(bool, row.cells)) > 1]
-    # Titles and names have spaces too, so those delimit only where nothing else does.
-    is_likely = delimiter != " " and any(_is_header(row) or _names_image(row) for row in rows)
-    return is_likely, sum(1 + _is_header(row) + 2 * _names_image(row) for row in rows)
-
-
-def _take_header(table: Path, rows: list[Row]) -> tuple[list[str], list[Row]]:
-    """The header is the last row of several cells above the first file; rows above it are titles."""
-    wide = [position for position, row in enumerate(rows) if sum(map(bool, row.cells)) > 1]
-    if not wide:
-        raise InputError(f"{table} has no rows of a file and a label. Write lines such as photos/1.jpg,cat.")
-    first_file = next((position for position, row in enumerate(rows) if _names_image(row)), None)
-    above = wide[:1] if first_file is None else [position for position in wide if position < first_file]
-    if above:
-        start = next((position for position in above if _is_header(rows[position])), above[-1])
-        header = [cell.lstrip("# ") for cell in rows[start].cells]
-        body = [row for row in rows[start + 1 :] if row.cells != rows[start].cells]  # joined files repeat it
-        if not body:
-            raise InputError(f"{table} has a header and no rows. Add lines such as photos/1.jpg,cat.")
-        return header, body
-    body = rows[first_file:]
-    header, unnamed = [], ["label", "client"]
-    for position in range(len(body[0].cells)):
-        cells = _column(body, position)
-        is_file = "file" not in header and any(map(_is_image, cells))
-        header.append("file" if is_file else unnamed.pop(0) if unnamed and any(cells) else "")
-    return header, body
-
-
-def _find_columns(
-    table: Path, header: list[str], body: list[Row], config: Config
-) -> tuple[int, int, int | None, int | None]:
-    columns = [name for name in header if name]
-    with_images = [name for name in columns if any(map(_is_image, _column(body, header.index(name))))]
-    file = names.choose_column(
-        "image-column", config.image_column, columns, names.IMAGE_COLUMNS, with_images or columns
-    )
-    split = names.usual_column(columns, names.SPLIT_COLUMNS)
-    others = [name for name in columns if name not in (file, split, names.usual_column(columns, names.CLIENT_COLUMNS))]
-    label = names.choose_column("label-column", config.label_column, columns, names.LABEL_COLUMNS, others)
-    client = names.client_column(columns, table) if config.partition == "natural" else None
-    keys = [names.column_key(name) for name in columns]
-    if twice := next((name for name in (file, label, client) if name and keys.count(names.column_key(name)) > 1), None):
-        raise InputError(f"{table} has two columns named {twice!r}. Rename one.")
-    return (
-        header.index(file),
-        header.index(label),
-        header.index(client) if client else None,
-        header.index(split) if split else None,
-    )
-
-
-def _column(body: Sequence[Row], position: int) -> list[str]:
-    return [row.cells[position] for row in body[:1000] if position < len(row.cells)]
-
-
-def _cell(table: Path, row: Row, position: int, what: str) -> str:
-    cell = row.cells[position] if position < len(row.cells) else ""
-    if not cell or _PLACEHOLDER.fullmatch(cell):
+def _filled(sheet: Sheet, row: int, cell: str, what: str, is_needed: bool = True) -> str:
+    if not cell or _MISSING.fullmatch(cell):
+        if not is_needed:
+            return ""
         found = f", only {cell!r}" if cell else ""
-        raise InputError(f"{table}, line {row.line} has no {what}{found}. Fill it in, or remove the line.")
+        raise InputError(f"{sheet.describe(row)} has no {what}{found}. Fill it in, or remove the line.")
     if re.search(r"[\x00-\x1f]", cell):
         raise InputError(
-            f"{table}, line {row.line}: the {what} {cell[:60]!r} holds a line break or a control character. "
+            f"{sheet.describe(row)}: the {what} {cell[:60]!r} holds a line break or a control character. "
             "Remove it, or close the open quote."
         )
     return cell
@@ -174,11 +189,3 @@ def _whole_number(name: str) -> str:
         number = float(name.replace(",", "."))
         return str(int(number)) if number.is_integer() else name
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name)
-
-
-def _locate(folder: Path, written: str) -> Path:
-    """The file, even if it was written with Windows' separators or another system's form of accents."""
-    forward = os.path.expanduser(written.replace("\\", "/"))
-    spellings = (written, forward, unicodedata.normalize("NFC", forward), unicodedata.normalize("NFD", forward))
-    candidates = (folder / os.fsdecode(name.encode()) for name in spellings)  # UTF-8, whatever the locale
-    return next(filter(os.path.exists, candidates), folder / forward)

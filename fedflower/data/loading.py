@@ -3,17 +3,21 @@
 import errno
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fedflower.base.errors import InputError, RunError
 from fedflower.base.text import counted
 from fedflower.config import Config
-from fedflower.config.keys.data import FULL_RANGE
+from fedflower.config.catalogue import keys_where
+from fedflower.config.keys.data import AUTO_RANGE, FULL_RANGE
 from fedflower.data import cache
 from fedflower.data.dataset import Dataset, fingerprint_of
 from fedflower.data.origins import Origin, find_origin
+from fedflower.data.pixels import USUAL_RANGES
 
+READING_KEYS = keys_where(lambda key: key.reads_data)
 _LISTED_IMAGES = 50
 
 
@@ -25,30 +29,48 @@ def with_stored_range(config: Config, info: Mapping[str, Any]) -> Config:
 def load_dataset(config: Config, is_part: bool = False) -> Dataset:
     """With `is_part` these are only some of a run's images, such as one device's, and may not choose a scaling."""
     origin = find_origin(config)
-    folder = _entry_folder(origin, config)
-    # Only a source without a test split of its own depends on the share.
-    held_out_folder = folder.with_name(f"{folder.name}-{fingerprint_of(float(config.test_share))[:6]}")
-
-    def open_either() -> cache.Entry | None:
-        return cache.open_entry(folder, origin.stamp) or cache.open_entry(held_out_folder, origin.stamp)
-
-    if (entry := open_either()) is None:
-        with cache.locked(folder):
-            if (entry := open_either()) is None:
-                _build(origin, config, folder, held_out_folder)
-                entry = open_either()
-    if entry is None:
-        raise RunError(f"The cache in {folder.parent} does not read back. Set FEDFLOWER_CACHE to another disk.")
+    # A run's workers and its evaluation name the range that `auto` found, and need no second copy.
+    entry = _open(origin, config.replace(pixel_range=AUTO_RANGE)) if config.pixel_range != AUTO_RANGE else None
+    if entry is None or entry.dataset.pixel_range not in (AUTO_RANGE, config.pixel_range):
+        entry = _open(origin, config) or _decode(origin, config)
     if entry.unreadable and not config.skip_unreadable:
         raise InputError(_list_unreadable(entry.unreadable))
-    return entry.dataset
+    dataset = entry.dataset
+    if config.pixel_range != AUTO_RANGE:
+        return replace(dataset, pixel_range=config.pixel_range)
+    if is_part and dataset.pixel_range not in USUAL_RANGES:
+        raise InputError(
+            f"{config.dataset} has 16-bit or float images that span {dataset.pixel_range}, and all of a run's images "
+            "must share one scaling. Set pixel-range to the values for black and white everywhere, as LOW,HIGH."
+        )
+    return dataset
 
 
-def _entry_folder(origin: Origin, config: Config) -> Path:
-    options = config.image_size, config.image_column, config.label_column, config.partition == "natural"
+def _entry_folders(origin: Origin, config: Config) -> tuple[Path, Path]:
+    """For a source with a test split of its own, and for one without, since only that depends on the share."""
+    values = config.to_dict()
+    reading = {name: values[name] for name in READING_KEYS if name not in ("partition", "skip-unreadable")}
+    options = config.image_size, config.partition == "natural", reading
     readable = re.sub(r"[^A-Za-z0-9]+", "-", Path(origin.name).name)[:40].strip("-") or "data"
-    key = fingerprint_of(cache.FORMAT_VERSION, origin.name, options)[:16]
-    return cache.cache_folder() / "datasets" / f"{readable}-{key}"
+    name = f"{readable}-{fingerprint_of(cache.FORMAT_VERSION, origin.name, options)[:16]}"
+    parent = cache.cache_folder() / "datasets"
+    return parent / name, parent / f"{name}-{fingerprint_of(float(config.test_share))[:6]}"
+
+
+def _open(origin: Origin, config: Config) -> cache.Entry | None:
+    folder, held_out_folder = _entry_folders(origin, config)
+    return cache.open_entry(folder, origin.stamp) or cache.open_entry(held_out_folder, origin.stamp)
+
+
+def _decode(origin: Origin, config: Config) -> cache.Entry:
+    folder, held_out_folder = _entry_folders(origin, config)
+    with cache.locked(folder):
+        if (entry := _open(origin, config)) is None:
+            _build(origin, config, folder, held_out_folder)
+            entry = _open(origin, config)
+    if entry is None:
+        raise RunError(f"The cache in {folder.parent} does not read back. Set FEDFLOWER_CACHE to another disk.")
+    return entry
 
 
 def _build(origin: Origin, config: Config, folder: Path, held_out_folder: Path) -> None:
@@ -60,7 +82,7 @@ def _build(origin: Origin, config: Config, folder: Path, held_out_folder: Path) 
             arrays.mkdir()
             scratch.mkdir()
             source = origin.read(scratch)
-            contents = write_arrays(source, arrays, config.image_size, config.test_share)
+            contents = write_arrays(source, arrays, config.image_size, config.test_share, config.pixel_range)
             cache.commit(arrays, folder if source.test else held_out_folder, contents, origin.stamp)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):

@@ -8,14 +8,22 @@ from collections.abc import Iterable, Sequence
 from fedflower.base.errors import InputError, did_you_mean
 
 TRAIN, TEST, VALIDATION = "train", "test", "validation"
+UNLABELLED = "unlabelled"
 _SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("test", "testing"), TEST),
     **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
 }
+# These also name folders of other things, so they count only in a split column or a table's name.
+_OTHER_SPLITS = dict.fromkeys(("dev", "eval", "evaluation", "holdout", "heldout"), VALIDATION)
+_FILLER = "sets?|data|dataset|images?|imgs?|pics?|pictures|photos|files|jpe?gs?|pngs?|split|parts?|batch|shard|chunk"
+_RUN_TOGETHER = re.compile(rf"({'|'.join(_SPLITS)})({_FILLER}|labels?)")
+_UNLABELLED = re.compile(r"unlabell?ed|nolabels?|unsup(ervised)?")
+_PLACEHOLDER = re.compile(r"|-\d+|[-?.]+|unknown|unk|none|null|nan|n/?a|<na>|tbd|todo|hidden|dummy|all|unsorted")
 
 # Each in order of preference.
 IMAGE_COLUMNS = ("file", "filename", "filepath", "path", "image", "img", "imagepath", "imagefile", "imagename", "photo")
+ID_COLUMNS = ("imageid", "imgid", "fileid", "idcode", "id", "name")
 LABEL_COLUMNS = ("label", "labels", "class", "classname", "labelname", "finelabel", "category", "target")
 CLIENT_COLUMNS = ("client", "clientid", "owner", "user", "userid", "writerid", "site", "device", "partitionid")
 SPLIT_COLUMNS = ("split", "subset", "set")
@@ -23,6 +31,48 @@ SPLIT_COLUMNS = ("split", "subset", "set")
 
 def split_named(name: str) -> str | None:
     return _SPLITS.get(name.strip().lower())
+
+
+def split_meant(name: str) -> str | None:
+    """Where `name` is known to be a split's: also `dev`, or `test_set`."""
+    own = [word for word in words(name) if not is_filler(word)]
+    return None if len(own) != 1 or re.search(r"\d", name) else (_SPLITS | _OTHER_SPLITS).get(own[0])
+
+
+def splits_in(name: str) -> set[str]:
+    """The splits that whole words of the name stand for."""
+    return {split for word in words(name) if (split := split_meant(word))}
+
+
+def words(name: str) -> list[str]:
+    """In lower case and without numbers: `trainSet_2` and `trainset` both give train and set."""
+    found = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    matches = ((word, _RUN_TOGETHER.fullmatch(word)) for word in found)
+    return [piece for word, both in matches for piece in (both.groups() if both else [word])]
+
+
+def is_filler(word: str) -> bool:
+    return bool(re.fullmatch(_FILLER, word))
+
+
+def is_container(name: str) -> bool:
+    """Whether a folder's name says only that it holds images, as `images` and `test_set1` do."""
+    return bool(found := words(name)) and all(is_filler(word) or split_named(word) for word in found)
+
+
+def says_unlabelled(name: str) -> bool:
+    return bool(_UNLABELLED.fullmatch("".join(word for word in words(name) if not is_filler(word))))
+
+
+def is_placeholder(label: str) -> bool:
+    """Whether it stands in for a hidden label, provided that no training image has it."""
+    return bool(_PLACEHOLDER.fullmatch(label.lower())) or (is_container(label) and split_named(label) != TRAIN)
+
+
+def listed(items: Iterable[object], limit: int = 10) -> str:
+    items = list(items)
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(map(repr, items[:limit])) + more
 
 
 def tidy(name: str) -> str:
@@ -49,6 +99,7 @@ def number_names(names: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int]]
 
 
 def _counting_order(name: str) -> tuple[list[int | str], str]:
+    # natsort would move accented names, and with them the class numbers of stored runs.
     pieces = re.split(r"(\d{1,18})", name)
     return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)], name
 
@@ -62,22 +113,11 @@ def usual_column(columns: Sequence[str], usual: Sequence[str]) -> str | None:
     return next((by_key[name] for name in usual if name in by_key), None)
 
 
-def choose_column(key: str, chosen: str, columns: Sequence[str], usual: Sequence[str], fitting: Sequence[str]) -> str:
-    """The column that the config's `key` names; else one with a usual name; else the only one of a fitting type."""
-    listed = ", ".join(map(repr, columns))
-    if chosen:
-        if found := chosen if chosen in columns else usual_column(columns, [column_key(chosen)]):
-            return found
-        raise InputError(f"{key} = {chosen!r} is not a column.{did_you_mean(chosen, columns)} Columns: {listed}.")
-    if found := usual_column(fitting, usual) or (fitting[0] if len(fitting) == 1 else None):
-        return found
-    raise InputError(f"Cannot tell which column holds the {key.removesuffix('-column')}. Set {key} to one of {listed}.")
-
-
-def client_column(columns: Sequence[str], origin: object) -> str:
-    if found := usual_column(columns, CLIENT_COLUMNS):
+def named_column(key: str, chosen: str, columns: Sequence[str]) -> str:
+    """The column that the config's `key` names."""
+    if found := chosen if chosen in columns else usual_column(columns, [column_key(chosen)]):
         return found
     raise InputError(
-        f"partition = natural needs a column named client, and {origin} has only {', '.join(map(repr, columns))}. "
-        "Add that column, or choose another partition."
+        f"{key} = {chosen!r} is not a column that can hold the {key.removesuffix('-column')}."
+        f"{did_you_mean(chosen, columns)} Choose from {listed(columns, limit=50)}."
     )

@@ -2,22 +2,25 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config import DEVICE_DATA, Config
-from fedflower.data.arrow import read_parquet
+from fedflower.data import names
+from fedflower.data.account import Account
+from fedflower.data.assembly import assemble
 from fedflower.data.digits import read_digits
 from fedflower.data.files import IMAGE_SUFFIXES, Listing, list_folder, stamp_of
-from fedflower.data.folders import read_folders
+from fedflower.data.folders import names_classes, read_folders
 from fedflower.data.hub import read_hub
-from fedflower.data.label_table import TABLE_SUFFIXES, read_label_table
-from fedflower.data.source import Source, source_of_files
+from fedflower.data.label_table import TABLE_SUFFIXES, read_label_tables
+from fedflower.data.parquet import read_parquet
+from fedflower.data.source import Source
 
 _HUB_ALIASES = {"cifar10": "uoft-cs/cifar10"}
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+(@[\w./-]+)?|@[\w./-]+(:[\w.-]+)?)?", re.ASCII)
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
@@ -42,7 +45,8 @@ def find_origin(config: Config) -> Origin:
     if name not in _HUB_ALIASES and os.path.exists(path):
         return _local_origin(path.resolve(), config)
     if _HUB_ID.fullmatch(name) and not name.lower().endswith((*TABLE_SUFFIXES, *_PARQUET_SUFFIXES)):
-        hub_id = _HUB_ALIASES.get(name, name)
+        alias, at, revision = name.partition("@")
+        hub_id = _HUB_ALIASES.get(alias, alias) + at + revision
         return Origin(hub_id, "", lambda _: read_hub(hub_id, config))
     siblings = os.listdir(path.parent) if os.path.isdir(path.parent) and os.access(path.parent, os.R_OK) else []
     raise InputError(
@@ -57,7 +61,7 @@ def _local_origin(path: Path, config: Config) -> Origin:
     if path.suffix.lower() in _PARQUET_SUFFIXES:
         return _parquet_origin(path, [path], path.parent, config)
     if path.suffix.lower() in TABLE_SUFFIXES:
-        return _table_origin(path, config)
+        return _table_origin(path, {path: names.TRAIN}, config)
     raise InputError(
         f"dataset: {path} is not a folder, a CSV or a Parquet file. Unpack an archive first; save a spreadsheet as CSV."
     )
@@ -65,28 +69,52 @@ def _local_origin(path: Path, config: Config) -> Origin:
 
 def _folder_origin(listing: Listing, config: Config) -> Origin:
     root, images = listing.root, listing.ending_in(IMAGE_SUFFIXES)
-    # Images in at most one folder are not sorted into classes, so the labels must be in a table.
-    is_sorted = len({parts[:-1] for parts in images}) > 1
-    if not is_sorted and (parquet := listing.ending_in(_PARQUET_SUFFIXES)):
+    # Where the folders name no classes, the labels must be in a table.
+    folders = {parts[:-1] for parts in images}
+    if len(folders) < 2 and (parquet := listing.ending_in(_PARQUET_SUFFIXES)):
         return _parquet_origin(root, [root.joinpath(*parts) for parts in parquet], root, config)
-    tables = [root / parts[0] for parts in listing.ending_in((".csv", ".tsv")) if len(parts) == 1]
-    if is_sorted or len(tables) > 1:
-        tables = [table for table in tables if table.stem.lower() == "labels"] or ([] if is_sorted else tables)
-    if len(tables) > 1:
-        raise InputError(f"{root} has several tables: {', '.join(table.name for table in tables)}. Set dataset to one.")
-    if tables:
-        return _table_origin(tables[0], config)
-    natural = config.partition == "natural"
-    stamp = stamp_of((os.path.join(root, *parts) for parts in images), listing.folders)
-    return Origin(str(root), stamp, lambda _: read_folders(listing, natural))
+    beside = [root / parts[0] for parts in listing.ending_in((".csv", ".tsv")) if len(parts) == 1]
+    if tables := _label_tables(beside, is_sorted=names_classes(folders - {()} if len(folders) > 2 else folders)):
+        return _table_origin(next(iter(tables)), tables, config, listing, beside)
+    stamp = stamp_of((os.path.join(root, *parts) for parts in images), listing.folders, beside)
+
+    def read(_: Path) -> Source:
+        account = Account(taken={"unused tables": names.listed(table.name for table in beside)} if beside else {})
+        return assemble(read_folders(listing, config.partition == "natural", account), account, config)
+
+    return Origin(str(root), stamp, read)
+
+
+def _label_tables(tables: list[Path], is_sorted: bool) -> dict[Path, str]:
+    """Which of a folder's tables hold its labels, and for which split."""
+    plain = [table for table in tables if table.stem.lower() == "labels"]
+    if not plain and not is_sorted:
+        plain = [table for table in tables if "submission" not in table.stem.lower()]
+        named = {table: splits.pop() for table in plain if len(splits := names.splits_in(table.stem)) == 1}
+        if len(plain) > 1 and names.TRAIN in named.values() and len(set(named.values())) == len(named):
+            return dict(sorted(named.items(), key=lambda item: item[1] != names.TRAIN))
+    if len(plain) > 1:
+        raise InputError(
+            f"{plain[0].parent} has several tables: {', '.join(table.name for table in plain)}. Set dataset to one."
+        )
+    return dict.fromkeys(plain, names.TRAIN)
 
 
 def _parquet_origin(path: Path, files: list[Path], root: Path, config: Config) -> Origin:
     return Origin(str(path), stamp_of(files), lambda scratch: read_parquet(files, root, scratch, config))
 
 
-def _table_origin(table: Path, config: Config) -> Origin:
-    files = read_label_table(table, config)
-    clients = [file.client for file in files if file.client] if config.partition == "natural" else None
-    stamp = stamp_of((file.path for file in files), [file[1:] for file in files])
-    return Origin(str(table), stamp, lambda _: source_of_files(files, clients))
+def _table_origin(
+    path: Path, tables: dict[Path, str], config: Config, listing: Listing | None = None, beside: Sequence[Path] = ()
+) -> Origin:
+    account = Account()
+    files, rows = read_label_tables(tables, account, config)
+    if unused := [table.name for table in beside if table not in tables]:
+        account.take("unused tables", names.listed(unused))
+    if listing:
+        named = {os.path.normpath(file.path) for file in files}
+        found = (os.path.join(listing.root, *parts) for parts in listing.ending_in(IMAGE_SUFFIXES))
+        if unnamed := [image for image in found if image not in named]:
+            account.take("unused images", f"{len(unnamed):,} that no table names, such as {unnamed[0]}")
+    stamp = stamp_of((file.path for file in files), [file[1:] for file in files], account)
+    return Origin(str(listing.root if listing else path), stamp, lambda _: assemble(rows, account, config))

@@ -1,7 +1,7 @@
 """What every kind of source hands to the decoder: labelled images, not yet read."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,13 +9,19 @@ import numpy as np
 
 from fedflower.base.errors import InputError
 from fedflower.config import MAX_CLIENTS
-from fedflower.data.names import TEST, TRAIN, VALIDATION, number_names
+from fedflower.data.account import Account
+from fedflower.data.names import TRAIN
 
 MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000
 NO_LABEL = -1
 
-Encoded = Path | bytes | np.ndarray
+
+class Unavailable(NamedTuple):
+    reason: str
+
+
+Encoded = Path | bytes | np.ndarray | Unavailable
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,8 @@ class Source:
     test: Part | None = None
     owners: np.ndarray | None = None
     owner_names: tuple[str, ...] = ()
-    passed_over: tuple[str, ...] = ()
+    test_owners: np.ndarray | None = None
+    account: Account = field(default_factory=Account)
 
     def __post_init__(self) -> None:
         images = len(self.train.labels) + (len(self.test.labels) if self.test else 0)
@@ -53,32 +60,3 @@ class ImageFile(NamedTuple):
 def refuse_above(limit: int, count: int, what: str) -> None:
     if count > limit:
         raise InputError(f"The data set has more than {limit:,} {what}, which is the limit. Use a part of it.")
-
-
-def testing_split(splits: Collection[str]) -> str | None:
-    return next((split for split in (TEST, VALIDATION) if split in splits), None)
-
-
-def source_of_files(
-    files: Sequence[ImageFile], clients: Sequence[str] | None, passed_over: Sequence[str] = ()
-) -> Source:
-    """`clients` is None unless the partition is natural; it may name clients that have no file."""
-    train = [file for file in files if file.split == TRAIN]
-    tested = testing_split({file.split for file in files})
-    test = [file for file in files if file.split == tested]
-    if not train:
-        train, test = test, []
-    classes, class_index = number_names(file.label for file in train + test)
-    owner_names, owner_index = number_names(clients or ())
-
-    def part(members: Sequence[ImageFile]) -> Part:
-        return Part(
-            labels=np.array([class_index[file.label] for file in members], dtype=np.int64),
-            fetch=lambda rows: [members[row].path for row in rows],
-            describe=lambda row: str(members[row].path),
-        )
-
-    if clients is not None and (stray := next((file for file in train if file.client not in owner_index), None)):
-        raise InputError(f"{stray.path} belongs to no client. Give it one, or choose another partition.")
-    owners = None if clients is None else np.array([owner_index[file.client] for file in train], dtype=np.int64)
-    return Source(classes, part(train), part(test) if test else None, owners, owner_names, tuple(passed_over))

@@ -151,3 +151,38 @@ def test_a_diverged_model_is_not_scored(run):
     save_model(model, run / "model.safetensors")
     with pytest.raises(InputError, match="NaN"):
         evaluate(run)
+
+
+def test_deep_images_are_scaled_as_the_runs_own_were(run, digits, logits, tmp_path):
+    rows = save_images(tmp_path / "new", digits, {3: "3", 8: "8"})
+    for file in (tmp_path / "new").glob("*/*.png"):
+        Image.fromarray(np.asarray(Image.open(file))[..., 0].astype(np.uint16) + 1000).save(file)
+    info = json.loads((run / "run.json").read_text())
+
+    def store(**scaling):
+        (run / "run.json").write_text(json.dumps({k: v for k, v in info.items() if k != "pixel_range"} | scaling))
+
+    store(pixel_range="1000,1255")
+    expected = logits[rows].softmax(1).max(1)
+    assert evaluate(run, tmp_path / "new").predicted.tolist() == expected.indices.tolist()
+    predictions = predict(run, tmp_path / "new")
+    assert [one.probabilities[one.label] for one in predictions] == pytest.approx(expected.values.tolist(), abs=1e-5)
+    store()  # a run from before the range was stored
+    assert len({one.label for one in predict(run, tmp_path / "new")}) == 1
+    assert "pixel-range = full" in evaluate(run, tmp_path / "new").notes[0]
+    store(pixel_range="auto")
+    with pytest.raises(InputError, match="only 8-bit images"):
+        predict(run, tmp_path / "new")
+    with pytest.raises(InputError, match="pixel-range"):
+        evaluate(run, tmp_path / "new")
+    store(pixel_range="0,900")
+    with pytest.raises(InputError, match="leaves it blank"):
+        predict(run, tmp_path / "new")
+
+
+def test_another_sets_unlabelled_images_are_not_scored(run, digits, tmp_path):
+    save_images(tmp_path / "new/train", digits, {3: "3", 8: "8"})
+    save_images(tmp_path / "new/test", digits, {8: "images"})
+    result = evaluate(run, tmp_path / "new")
+    assert result.labels.tolist() == [3] * 5 + [8] * 5
+    assert "Left out 5 of 15 rows" in result.notes[0] and "no labelled test split" in result.notes[1]

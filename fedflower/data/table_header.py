@@ -1,0 +1,151 @@
+"""Tells a label table's header and rows from its titles and comments."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from fedflower.base.errors import InputError
+from fedflower.base.tables import Row, read_table
+from fedflower.data import names
+from fedflower.data.account import Account
+from fedflower.data.columns import Sheet
+from fedflower.data.image_finder import ImageFinder, has_image_suffix
+
+MAX_TABLE_BYTES = 2**30
+_SEARCHED_ROWS = 50
+
+
+def read_sheet(file: Path, split: str, finder: ImageFinder, account: Account) -> tuple[Sheet, str | None]:
+    """The table, and its encoding unless that is Unicode."""
+    if file.stat().st_size > MAX_TABLE_BYTES:
+        raise InputError(f"{file} is larger than {MAX_TABLE_BYTES // 2**30} GiB, which is the limit. Use Parquet.")
+    table = read_table(file, lambda row: _is_header(row) or _names_image(row))
+    has_suffixes = any(_names_image(row) for row in table.rows if _is_wide(row))
+    rows = [row for row in table.rows if not _is_comment(row, has_suffixes, finder)]
+    header, body = _take_header(file, rows, has_suffixes, finder)
+    titles = [cell.lstrip("# ") for cell in header.cells] if header and not _is_numbering(header) else []
+    width = len((header or body[0]).cells)
+    if titles and _has_row_names(body, width):
+        titles, width = ["", *titles], width + 1
+    if long := next((row for row in body if any(row.cells[width:])), None):
+        raise InputError(
+            f"{file}, line {long.line} has more cells than the {width} columns. "
+            f"Put quotes around text that holds {table.delimiter!r}, or name the column."
+        )
+
+    positions: dict[str, int] = {}
+    unnamed = []
+    for position in range(width):
+        title = titles[position] if titles else ""
+        if title in positions:
+            if _is_usual(title):
+                raise InputError(f"{file} has two columns named {title!r}. Rename one.")
+            title = f"{title} (column {position + 1})"
+        if not title and any(any(row.cells[position : position + 1]) for row in body):
+            unnamed.append(title := f"column {position + 1}")
+        if title:
+            positions[title] = position
+
+    @cache
+    def values(column: str) -> list[str]:
+        position = positions[column]
+        return [row.cells[position] if position < len(row.cells) else "" for row in body]
+
+    account.rows += len(body)
+    account.take(
+        "table", f"{file.name} ({table.encoding}, {f'header on line {header.line}' if header else 'no header'})"
+    )
+    used = {row.line for row in body} | {header and header.line}
+    if other_lines := [row.line for row in table.rows if row.line not in used]:
+        account.take("titles and comments", f"{file.name}, lines {names.listed(other_lines)}")
+    sheet = Sheet(
+        file.name, len(body), list(positions), values, lambda row: f"{file}, line {body[row].line}", split, "", unnamed
+    )
+    return sheet, None if table.is_unicode else table.encoding
+
+
+def _is_wide(row: Row) -> bool:
+    return sum(map(bool, row.cells)) > 1
+
+
+def _names_image(row: Row) -> bool:
+    return any(map(has_image_suffix, row.cells))
+
+
+def _is_usual(title: str) -> bool:
+    usual = names.IMAGE_COLUMNS + names.LABEL_COLUMNS + names.CLIENT_COLUMNS + names.SPLIT_COLUMNS
+    return names.column_key(title) in usual
+
+
+def _is_header(row: Row) -> bool:
+    cells = [cell.lstrip("# ") for cell in row.cells]
+    kinds = names.IMAGE_COLUMNS + names.ID_COLUMNS, names.LABEL_COLUMNS
+    return all(names.usual_column(cells, usual) for usual in kinds) and not _names_image(row)
+
+
+def _is_numbering(row: Row) -> bool:
+    """The header 0,1,2 that pandas writes for columns without names."""
+    cells = row.cells[not row.cells[0] :]
+    return len(cells) > 1 and cells == list(map(str, range(len(cells))))
+
+
+def _is_comment(row: Row, has_suffixes: bool, finder: ImageFinder) -> bool:
+    if not row.has_comment_mark or _is_header(row):
+        return False
+    return not (
+        _is_wide(row) and (_names_image(row) or any(finder.knows(cell, not has_suffixes) for cell in row.cells))
+    )
+
+
+def _has_row_names(body: Sequence[Row], width: int) -> bool:
+    """R, and pandas with index_label=False, write no header cell above the row numbers."""
+    return all(len(row.cells) == width + 1 and row.cells[0].isdecimal() and row.cells[-1] for row in body) and (
+        len({row.cells[0] for row in body}) == len(body) and all(map(_names_image, body))
+    )
+
+
+def _take_header(file: Path, rows: list[Row], has_suffixes: bool, finder: ImageFinder) -> tuple[Row | None, list[Row]]:
+    """The header is the last row of several cells above the first image; rows above it are titles."""
+    if not rows or (len(rows) == 1 and not _is_wide(rows[0])):
+        raise InputError(f"{file} has no rows of a file and a label. Write lines such as photos/1.jpg,cat.")
+    start = _first_image(rows, has_suffixes, finder)
+    above = [at for at in range(start) if _is_wide(rows[at]) or _is_title_of_column(rows[at])]
+    header = next((at for at in above if _is_header(rows[at])), None)
+    if header is None:
+        # A row whose image is missing still shows by its label, and must not pass for the header.
+        while above and _continues_column(rows[above[-1]], rows[start:]):
+            start = above.pop()
+        if not above:
+            return None, rows[start:]
+        header = above[-1]
+    body = [row for row in rows[header + 1 :] if row.cells != rows[header].cells]  # joined files repeat it
+    if not body:
+        raise InputError(f"{file} has a header and no rows. Add lines such as photos/1.jpg,cat.")
+    return rows[header], body
+
+
+def _first_image(rows: Sequence[Row], has_suffixes: bool, finder: ImageFinder) -> int:
+    for at, row in enumerate(rows if has_suffixes else rows[:_SEARCHED_ROWS]):
+        if _is_header(row):
+            continue
+        is_known = _names_image(row) or any(finder.knows(cell, not has_suffixes) for cell in row.cells)
+        numbers_columns = at == 0 and _is_numbering(row) and (has_suffixes or _first_cell_recurs(rows))
+        if is_known and not numbers_columns and (_is_wide(row) or not _is_wide(rows[-1])):
+            return at
+    # No image is found, which the rows will show one by one.
+    return 1 + next((at for fits in (_is_header, _is_wide) for at, row in enumerate(rows) if fits(row)), 0)
+
+
+def _first_cell_recurs(rows: Sequence[Row]) -> bool:
+    return not rows[0].cells[0] or any(row.cells[0] == rows[0].cells[0] for row in rows[1:])
+
+
+def _is_title_of_column(row: Row) -> bool:
+    return any(_is_usual(cell) or names.column_key(cell) in names.ID_COLUMNS for cell in row.cells)
+
+
+def _continues_column(row: Row, body: Sequence[Row]) -> bool:
+    if _is_numbering(row) or _is_title_of_column(row):
+        return False
+    others = (other.cells for other in body if other.cells != row.cells and len(other.cells) == len(row.cells))
+    return any(cell and cell == below for cells in others for cell, below in zip(row.cells, cells, strict=True))
