@@ -1,5 +1,6 @@
-"""`fedflower fleet`: set up real devices."""
+"""`fedflower fleet`: set up real devices, change them and see how they do."""
 
+from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
@@ -7,10 +8,14 @@ import typer
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None)
 
+FleetFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of `fleet init`.", show_default=False)]
+Names = Annotated[list[str], typer.Argument(metavar="NAME...", help="One device or several.", show_default=False)]
+_EXPIRY_WARNING_DAYS = 90
+
 
 @app.callback()
 def fleet() -> None:
-    """Set up real devices.
+    """Set up real devices, change them and see how they do.
 
     \b
     Example:
@@ -65,3 +70,131 @@ def init(
     )
     folder = write_fleet(spec, folder)
     typer.echo(f"Wrote {folder}. No machine needs ca/ca.key: keep it offline.\n\n{render_steps(spec, folder)}")
+
+
+@app.command()
+def add(
+    folder: FleetFolder,
+    names: Names,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Where they keep their own data, if not where the others do.")
+    ] = None,
+) -> None:
+    """Write keys and service files for new devices, and register them.
+
+    Each takes the lowest free partition id. Where the SuperLink cannot be reached, operator/register.sh registers them
+    later.
+
+    \b
+    Example:
+      fedflower fleet add my-fleet west
+    """
+    from fedflower.base.errors import RunError
+    from fedflower.fleet import layout
+    from fedflower.fleet.changes import add_devices
+    from fedflower.fleet.control import connect
+    from fedflower.fleet.steps import render_device_steps
+    from fedflower.fleet.stored import StoredFleet
+
+    stored = StoredFleet.open(folder)
+    added = add_devices(stored, _split(names), dataset)
+    typer.echo("Added " + ", ".join(f"{device.name} (partition-id {device.partition_id})" for device in added) + ".")
+    try:
+        with connect(stored) as control:
+            for device in added:
+                control.register(device.name, stored.public_key(device.name))
+        typer.echo("Registered with the SuperLink.")
+    except RunError as error:
+        typer.echo(f"Not registered yet. {error} Then run {stored.folder / layout.OPERATOR / layout.REGISTER_SCRIPT}.")
+    typer.echo(f"\n{render_device_steps(stored.spec(), stored.folder, added)}")
+
+
+@app.command()
+def remove(folder: FleetFolder, names: Names) -> None:
+    """Make devices' keys stop working, and delete their files from DIR.
+
+    The SuperLink must be reachable. A key that DIR does not hold goes by the name or node id that `fleet status` shows.
+
+    \b
+    Example:
+      fedflower fleet remove my-fleet south
+    """
+    from fedflower.fleet.changes import remove_devices
+    from fedflower.fleet.control import connect
+    from fedflower.fleet.stored import StoredFleet
+
+    stored = StoredFleet.open(folder)
+    with connect(stored) as control:
+        removed = remove_devices(stored, control, _split(names))
+    typer.echo(f"Removed {', '.join(removed)}. The SuperLink now refuses {'its key' if len(removed) == 1 else 'them'}.")
+    left = stored.devices_at_hand()
+    if [device.partition_id for device in left] != list(range(len(left))):
+        chosen = ",".join(device.name for device in left)
+        typer.echo(f"The partition ids have a gap. Until `fleet add` fills it, train with --set devices={chosen}")
+
+
+@app.command()
+def status(
+    folder: FleetFolder,
+    run: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN_DIR", help="Take the rounds from this run, not from the server's latest."),
+    ] = None,
+) -> None:
+    """Show who is online, and each device's last round, its time and its last failure.
+
+    The rounds come from run folders, which lie on the server. Elsewhere, give a copy of one with --run.
+
+    \b
+    Example:
+      fedflower fleet status my-fleet
+    """
+    from fedflower.fleet.control import connect
+    from fedflower.fleet.keys import expiry
+    from fedflower.fleet.status import device_statuses, latest_runs, render_statuses
+    from fedflower.fleet.stored import StoredFleet
+    from fedflower.runs.reader import load_run
+
+    stored = StoredFleet.open(folder)
+    with connect(stored) as control:
+        runs = [load_run(run)] if run else latest_runs(stored, control)
+        statuses = device_statuses(stored, control.nodes(), runs)
+    typer.echo(render_statuses(statuses))
+    if not runs:
+        typer.echo("No rounds are shown, since no run folder of this fleet can be read here. Give one with --run.")
+    expires = expiry(stored.ca_certificate())
+    advice = " Run `fedflower fleet renew`." if (expires - datetime.now(UTC)).days < _EXPIRY_WARNING_DAYS else ""
+    typer.echo(f"The certificates in this folder expire on {expires:%Y-%m-%d}.{advice}")
+
+
+@app.command()
+def renew(
+    folder: FleetFolder,
+    ca_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The authority's key, if it is no longer DIR/ca/ca.key.")
+    ] = None,
+) -> None:
+    """Renew the certificates for ten years, with a new key for the server.
+
+    The devices keep their keys, and stay connected with their old ca.crt until it expires. The command prints what to
+    copy where.
+
+    \b
+    Example:
+      fedflower fleet renew my-fleet --ca-key /media/usb/ca.key
+    """
+    from fedflower.fleet import changes
+    from fedflower.fleet.keys import expiry
+    from fedflower.fleet.steps import render_renewal_steps
+    from fedflower.fleet.stored import StoredFleet
+
+    stored = StoredFleet.open(folder)
+    old_expiry = expiry(stored.ca_certificate())
+    changes.renew(stored, ca_key)
+    steps = render_renewal_steps(stored.spec(), old_expiry)
+    typer.echo(f"Renewed until {expiry(stored.ca_certificate()):%Y-%m-%d}.\n\n{steps}")
+
+
+def _split(names: list[str]) -> list[str]:
+    """`a,b` as in `init --names`, or `a b`."""
+    return [name.strip() for text in names for name in text.split(",")]

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -12,16 +12,16 @@ from fedflower.fleet.keys import make_certificates, make_device_key
 from fedflower.fleet.operator_files import render_connection, render_register_script
 from fedflower.fleet.proxy import render_proxy_config
 from fedflower.fleet.services import superlink_service, supernode_service
-from fedflower.fleet.spec import FleetSpec
+from fedflower.fleet.spec import Device, FleetSpec
 from fedflower.fleet.systemd import render_unit
 
-_PRIVATE, _PUBLIC, _EXECUTABLE = 0o600, 0o644, 0o755
+PRIVATE, PUBLIC, EXECUTABLE = 0o600, 0o644, 0o755
 
 
-class _File(NamedTuple):
+class File(NamedTuple):
     path: PurePosixPath
     text: str
-    mode: int = _PUBLIC
+    mode: int = PUBLIC
 
 
 def write_fleet(fleet: FleetSpec, folder: Path) -> Path:
@@ -53,28 +53,56 @@ def write_fleet(fleet: FleetSpec, folder: Path) -> Path:
     return folder
 
 
-def _fleet_files(fleet: FleetSpec, folder: Path) -> Iterator[_File]:
+def _fleet_files(fleet: FleetSpec, folder: Path) -> Iterator[File]:
     authority, server = make_certificates(fleet.host)
-    yield _File(PurePosixPath(".gitignore"), "# Private keys: keep this folder out of version control.\n*\n")
-    yield _File(layout.AUTHORITY / layout.CA_KEY, authority.private, _PRIVATE)
-    for part in (layout.AUTHORITY, layout.SERVER, layout.OPERATOR, *map(layout.device_folder, fleet.devices)):
-        yield _File(part / layout.CA_CERTIFICATE, authority.public)
+    yield File(PurePosixPath(".gitignore"), "# Private keys: keep this folder out of version control.\n*\n")
+    yield File(layout.AUTHORITY / layout.CA_KEY, authority.private, PRIVATE)
+    for part in (layout.AUTHORITY, layout.SERVER, layout.OPERATOR):
+        yield File(part / layout.CA_CERTIFICATE, authority.public)
 
     superlink = superlink_service(fleet)
-    yield _File(layout.SERVER / layout.SERVER_KEY, server.private, _PRIVATE)
-    yield _File(layout.SERVER / layout.SERVER_CERTIFICATE, server.public)
-    yield _File(layout.SERVER / f"{superlink.name}.service", render_unit(superlink, fleet.user))
-    yield _File(layout.SERVER / layout.PROXY_CONFIG, render_proxy_config(fleet))
+    yield File(layout.SERVER / layout.SERVER_KEY, server.private, PRIVATE)
+    yield File(layout.SERVER / layout.SERVER_CERTIFICATE, server.public)
+    yield File(layout.SERVER / f"{superlink.name}.service", render_unit(superlink, fleet.user))
+    yield File(layout.SERVER / layout.PROXY_CONFIG, render_proxy_config(fleet))
 
     connection = render_connection(fleet, folder / layout.OPERATOR / layout.CA_CERTIFICATE)
-    yield _File(layout.OPERATOR / layout.FLOWER_CONFIG, connection)
-    yield _File(layout.OPERATOR / layout.REGISTER_SCRIPT, render_register_script(fleet), _EXECUTABLE)
+    yield File(layout.OPERATOR / layout.FLOWER_CONFIG, connection)
+    yield File(layout.OPERATOR / layout.REGISTER_SCRIPT, render_register_script(fleet), EXECUTABLE)
 
     for device in fleet.devices:
-        key, supernode = make_device_key(), supernode_service(fleet, device)
-        yield _File(layout.device_folder(device) / layout.DEVICE_KEY, key.private, _PRIVATE)
-        yield _File(layout.device_folder(device) / f"{supernode.name}.service", render_unit(supernode, fleet.user))
-        yield _File(layout.OPERATOR / layout.public_key_file(device), key.public)
+        yield from device_files(fleet, device, authority.public)
+
+
+def device_files(fleet: FleetSpec, device: Device, ca_certificate: str) -> Iterator[File]:
+    """With a new key."""
+    key, supernode, own = make_device_key(), supernode_service(fleet, device), layout.device_folder(device)
+    yield File(own / layout.CA_CERTIFICATE, ca_certificate)
+    yield File(own / layout.DEVICE_KEY, key.private, PRIVATE)
+    yield File(own / f"{supernode.name}.service", render_unit(supernode, fleet.user))
+    yield launcher_file(device)
+    yield File(layout.OPERATOR / layout.public_key_file(device), key.public)
+
+
+def launcher_file(device: Device) -> File:
+    script = Path(__file__).with_name("launcher.py").read_text("utf-8")
+    return File(layout.device_folder(device) / layout.LAUNCHER, script, EXECUTABLE)
+
+
+def replace_files(folder: Path, files: Iterable[File]) -> None:
+    """All are written before any replaces its forerunner, so a full disk parts no key from its certificate."""
+    drafts: dict[Path, Path] = {}
+    try:
+        for file in files:
+            target = folder / file.path
+            drafts[target] = draft = target.with_name(f".{target.name}.new")
+            draft.unlink(missing_ok=True)
+            _create(draft, file.text, file.mode)
+        for target, draft in drafts.items():
+            draft.replace(target)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
 
 
 def _create(path: Path, text: str, mode: int) -> None:

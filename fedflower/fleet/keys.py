@@ -7,7 +7,14 @@ from typing import NamedTuple
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    PublicFormat,
+    load_pem_private_key,
+    load_ssh_public_key,
+)
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedflower.fleet.spec import LOOPBACK, parse_ip
@@ -26,9 +33,29 @@ class KeyPair(NamedTuple):
 
 def make_certificates(host: str) -> tuple[KeyPair, KeyPair]:
     """A new authority, and the certificate that it issues to the server."""
-    authority_key, server_key = _new_key(), _new_key()
     # Two fleets' authorities must differ by name, or a bundle that holds both is ambiguous.
-    issuer = _name(f"fedflower CA {secrets.token_hex(4)}")
+    return _issue(host, _name(f"fedflower CA {secrets.token_hex(4)}"), _new_key())
+
+
+def renew_certificates(host: str, authority: KeyPair) -> tuple[KeyPair, KeyPair]:
+    """The same authority for another lifetime, and a new server key. Whoever trusts the old certificate accepts it."""
+    certificate = x509.load_pem_x509_certificate(authority.public.encode())
+    key = load_pem_private_key(authority.private.encode(), None)
+    if not isinstance(key, ec.EllipticCurvePrivateKey) or key.public_key() != certificate.public_key():
+        raise ValueError("it belongs to another authority")
+    return _issue(host, certificate.subject, key)
+
+
+def expiry(certificate: str) -> datetime:
+    return x509.load_pem_x509_certificate(certificate.encode()).not_valid_after_utc
+
+
+def as_flower_stores_it(public_key: str) -> bytes:
+    return load_ssh_public_key(public_key.encode()).public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+
+
+def _issue(host: str, issuer: x509.Name, authority_key: ec.EllipticCurvePrivateKey) -> tuple[KeyPair, KeyPair]:
+    server_key = _new_key()
     authority = _draft(issuer, issuer, authority_key, is_authority=True).sign(authority_key, hashes.SHA384())
     server = (
         _draft(_name("fedflower server"), issuer, server_key, is_authority=False)

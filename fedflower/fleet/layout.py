@@ -17,6 +17,8 @@ DEVICE_KEY = "device.key"
 PROXY_CONFIG = "nginx.conf"
 FLOWER_CONFIG = "config.toml"
 REGISTER_SCRIPT = "register.sh"
+PUBLIC_KEYS = "keys"
+LAUNCHER = PurePosixPath("bin", "flwr-clientapp")
 
 
 def device_folder(device: Device) -> PurePosixPath:
@@ -25,4 +27,4 @@ def device_folder(device: Device) -> PurePosixPath:
 
 def public_key_file(device: Device) -> PurePosixPath:
     """Relative to the operator's folder."""
-    return PurePosixPath("keys", f"{device.name}.pub")
+    return PurePosixPath(PUBLIC_KEYS, f"{device.name}.pub")

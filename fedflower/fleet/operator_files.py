@@ -7,7 +7,7 @@ import tomli_w
 
 from fedflower.fleet import layout
 from fedflower.fleet.services import NO_TELEMETRY
-from fedflower.fleet.spec import FleetSpec
+from fedflower.fleet.spec import Device, FleetSpec
 
 CONNECTION = "fleet"
 
@@ -47,9 +47,12 @@ def render_connection(fleet: FleetSpec, ca_certificate: Path) -> str:
 
 
 def render_register_script(fleet: FleetSpec) -> str:
-    calls = (shlex.join(["register", device.name, str(layout.public_key_file(device))]) for device in fleet.devices)
     return _REGISTER_SCRIPT.format(
         no_telemetry=" ".join(f"{key}={value}" for key, value in NO_TELEMETRY.items()),
         connection=CONNECTION,
-        calls="\n".join(calls),
+        calls="\n".join(map(register_call, fleet.devices)),
     )
+
+
+def register_call(device: Device) -> str:
+    return shlex.join(["register", device.name, str(layout.public_key_file(device))])

@@ -8,6 +8,7 @@ from fedflower.fleet import layout
 from fedflower.fleet.spec import LOOPBACK, Device, FleetSpec
 
 NO_TELEMETRY = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+SUPERLINK_NAME = "fedflower-superlink"
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,13 @@ def superlink_service(fleet: FleetSpec) -> Service:
         f"--database={state / 'state.db'}",
         "--disable-runtime-dependency-installation",
     ]
-    return Service("fedflower-superlink", "fedflower SuperLink", command, _environment(fleet, state), state)
+    return Service(SUPERLINK_NAME, "fedflower SuperLink", command, _environment(fleet, state), state)
 
 
 def supernode_service(fleet: FleetSpec, device: Device) -> Service:
     files, state = fleet.install_dir / layout.device_folder(device), fleet.state_dir / layout.device_folder(device)
-    node_config = {"partition-id": device.partition_id, "state-dir": str(state / "state"), **device.node_config}
+    defaults = {"partition-id": device.partition_id, "device-name": device.name, "state-dir": str(state / "state")}
+    node_config = {**defaults, **device.node_config}
     command = [
         str(fleet.bin_dir / "flower-supernode"),
         f"--superlink={fleet.public_address}",
@@ -54,7 +56,13 @@ def supernode_service(fleet: FleetSpec, device: Device) -> Service:
     ]
     # Every message waits for this poll, which never leaves the device. Flower's default is 1 s.
     environment = _environment(fleet, state) | {"FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25"}
-    return Service(f"fedflower-supernode-{device.name}", f"fedflower device {device.name}", command, environment, state)
+    if ":" not in str(files):
+        environment["PATH"] = f"{files / layout.LAUNCHER.parent}:{environment['PATH']}"
+    return Service(supernode_name(device.name), f"fedflower device {device.name}", command, environment, state)
+
+
+def supernode_name(device_name: str) -> str:
+    return f"fedflower-supernode-{device_name}"
 
 
 def _environment(fleet: FleetSpec, state: PurePosixPath) -> dict[str, str]:

@@ -97,15 +97,15 @@ def make_devices(count: int | None, names: Sequence[str] | None, dataset: str | 
     total = len(names) if names is not None else count or 0
     if not 1 <= total <= MAX_DEVICES:
         raise InputError(f"A fleet has 1 to {MAX_DEVICES} devices, not {total}.")
-    node_config = {}
+    names = names or [f"device-{index}" for index in range(total)]
+    return tuple(make_device(name, index, dataset) for index, name in enumerate(names))
+
+
+def make_device(name: str, partition_id: int, dataset: str | None) -> Device:
     if dataset is not None:
         _check_path("--dataset", PurePosixPath(dataset))
-        node_config["dataset"] = dataset
     # Distinct ports let several devices share a machine.
-    return tuple(
-        Device(name, index, FIRST_DEVICE_PORT + index, node_config)
-        for index, name in enumerate(names or [f"device-{index}" for index in range(total)])
-    )
+    return Device(name, partition_id, FIRST_DEVICE_PORT + partition_id, {} if dataset is None else {"dataset": dataset})
 
 
 def parse_ip(text: str) -> IPAddress | None:

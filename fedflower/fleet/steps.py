@@ -1,12 +1,14 @@
 """The commands that install a fleet's files, for the operator to read and run."""
 
 import shlex
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path, PurePosixPath
 
 from fedflower.fleet import layout
 from fedflower.fleet.operator_files import CONNECTION
 from fedflower.fleet.services import Service, superlink_service, supernode_service
-from fedflower.fleet.spec import FleetSpec
+from fedflower.fleet.spec import Device, FleetSpec
 
 
 def render_steps(fleet: FleetSpec, folder: Path) -> str:
@@ -29,11 +31,45 @@ def render_steps(fleet: FleetSpec, folder: Path) -> str:
             *_install(fleet, layout.device_folder(first), supernode_service(fleet, first)),
         ],
         "See the devices, and train:": [
+            shlex.join(["fedflower", "fleet", "status", str(folder)]),
             f"export FLWR_HOME={shlex.quote(str(operator))}",
-            f"flwr supernode list {CONNECTION}",
             f"fedflower run --superlink {CONNECTION} --set num-clients={len(fleet.devices)}",
         ],
     }
+    return _numbered(steps)
+
+
+def render_device_steps(fleet: FleetSpec, folder: Path, devices: Sequence[Device]) -> str:
+    return _numbered(
+        {
+            f"Copy {folder / layout.device_folder(device)} to its device. Beside it, as root:": _install(
+                fleet, layout.device_folder(device), supernode_service(fleet, device)
+            )
+            for device in devices
+        }
+    )
+
+
+def render_renewal_steps(fleet: FleetSpec, old_expiry: datetime) -> str:
+    def again(part: PurePosixPath, service: Service) -> list[str]:
+        return [*_install(fleet, part, service)[1:-1], f"systemctl daemon-reload && systemctl restart {service.name}"]
+
+    steps = {
+        f"Between runs, copy {layout.SERVER}/ to the server. Beside it, as root:": [
+            *again(layout.SERVER, superlink_service(fleet)),
+            "systemctl reload nginx",
+        ]
+    }
+    for first in fleet.devices[:1]:
+        title = (
+            f"A device's old {layout.CA_CERTIFICATE} is good until {old_expiry:%Y-%m-%d}. Before then, copy each "
+            f"folder of {layout.DEVICES}/ to its device. Beside it, as root (here for {first.name}):"
+        )
+        steps[title] = again(layout.device_folder(first), supernode_service(fleet, first))
+    return _numbered(steps)
+
+
+def _numbered(steps: dict[str, list[str]]) -> str:
     return "\n\n".join(
         "\n     ".join([f"{number}. {title}", *commands]) for number, (title, commands) in enumerate(steps.items(), 1)
     )

@@ -1,6 +1,7 @@
 """A service as a systemd unit."""
 
 import re
+import shlex
 
 from fedflower.fleet.services import Service
 from fedflower.fleet.spec import SYSTEMD_STATE_ROOT
@@ -42,9 +43,19 @@ def render_unit(service: Service, user: str) -> str:
         description=service.description,
         user=user,
         folders="\n".join(folders),
-        environment="\n".join(f"Environment={_quote(f'{key}={value}')}" for key, value in service.environment.items()),
+        environment="\n".join(render_variable(key, value) for key, value in service.environment.items()),
         command=" \\\n    ".join(_quote(word) for word in service.command),
     )
+
+
+def read_setting(unit: str, key: str) -> list[str]:
+    """The words of a setting, in a unit that `render_unit` wrote."""
+    values = re.findall(rf"^{key}=(.*)$", unit.replace("\\\n", " "), re.MULTILINE)
+    return [word.replace("%%", "%") for value in values for word in shlex.split(value)]
+
+
+def render_variable(key: str, value: str) -> str:
+    return f"Environment={_quote(f'{key}={value}')}"
 
 
 def _quote(word: str) -> str:

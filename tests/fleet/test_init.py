@@ -78,8 +78,8 @@ def test_each_folder_holds_just_what_its_owner_needs(written):
         "ca": ["ca.crt", "ca.key"],
         "server": ["ca.crt", "server.crt", "server.key", "nginx.conf", "fedflower-superlink.service"],
         "operator": ["ca.crt", "config.toml", "register.sh", "keys/north.pub", "keys/south.pub"],
-        "devices/north": ["ca.crt", "device.key", "fedflower-supernode-north.service"],
-        "devices/south": ["ca.crt", "device.key", "fedflower-supernode-south.service"],
+        "devices/north": ["ca.crt", "device.key", "fedflower-supernode-north.service", "bin/flwr-clientapp"],
+        "devices/south": ["ca.crt", "device.key", "fedflower-supernode-south.service", "bin/flwr-clientapp"],
     }
     assert set(contents(written)) == {str(Path(part, name)) for part, names in expected.items() for name in names}
 
@@ -140,6 +140,7 @@ def test_flower_reads_a_devices_place_and_paths_from_its_unit(written):
     command = setting(written / "devices/south/fedflower-supernode-south.service", "ExecStart")
     assert parse_config_args([command[command.index("--node-config") + 1]]) == {
         "partition-id": 1,
+        "device-name": "south",
         "state-dir": "/var/lib/fedflower/devices/south/state",
         "dataset": f"/srv/{AWKWARD}",
     }
@@ -268,6 +269,7 @@ def test_the_printed_steps_quote_the_folder(tmp_path):
     assert shlex.split(line) == [str(tmp_path / "it's mine/operator/register.sh")]
 
 
-@pytest.mark.parametrize("command", [[], ["init"]])
+@pytest.mark.parametrize("command", [[], ["init"], ["add"], ["remove"], ["status"], ["renew"]])
 def test_help_gives_an_example(command):
-    assert re.search(r"Example:\n +fedflower fleet init ", CliRunner().invoke(app, [*command, "--help"]).output)
+    example = rf"Example:\n +fedflower fleet {command[0] if command else 'init'} "
+    assert re.search(example, CliRunner().invoke(app, [*command, "--help"]).output)

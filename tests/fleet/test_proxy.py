@@ -112,6 +112,7 @@ def test_a_device_exchanges_50_mb_through_the_proxy(fleet, echo_app):
     result = fleet.server_dir / "echo.json"
     assert result.exists(), run.stdout
     node_config = {"partition-id": MEMBER, "state-dir": str(fleet.device_state_dir(MEMBER)), "dataset": DATASET}
+    node_config["device-name"] = "device-0"
     assert json.loads(result.read_text()) == {"bytes": 50_000_000, "exact": True, "node": node_config}
 
 
