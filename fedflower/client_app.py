@@ -1,48 +1,60 @@
-"""The ClientApp. Flower also imports this in processes that never train, so torch is imported late."""
+"""The ClientApp. On a device, Flower imports this anew for every message, so all that is heavy is imported late."""
 
+import gc
 import sys
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from logging import WARNING
+from pathlib import Path
+from typing import Any
 
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.common import log
+from flwr.common.constant import ErrorCode
 
-if TYPE_CHECKING:
-    from fedflower.client.handlers import Client
+from fedflower.client.answers import answer
+from fedflower.client.warm import TrainerError, WarmTrainer, idle_seconds
 
 app = ClientApp()
 
 
 @app.query()
 def query(message: Message, context: Context) -> Message:
-    from fedflower.client.node import describe
-    from fedflower.protocol.nodes import NodeQuery
-
-    asked = NodeQuery.model_validate_json(str(message.content["config"]["query"]))
-    report = describe(context.node_config, asked)
-    return Message(RecordDict({"config": ConfigRecord({"report": report.model_dump_json()})}), reply_to=message)
+    if "farewell" not in message.content["config"]:
+        return _reply(MessageType.QUERY, message, context)
+    if trainer := _warm_trainer(context):
+        trainer.dismiss()
+    return Message(RecordDict(), reply_to=message)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    return Message(_client(context).train(message.content), reply_to=message)
+    return _reply(MessageType.TRAIN, message, context)
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    return Message(_client(context).evaluate(message.content), reply_to=message)
+    return _reply(MessageType.EVALUATE, message, context)
 
 
-def _client(context: Context) -> "Client":
-    # A Ray worker serves many simulated nodes, whose ids play no part in training.
-    return _client_with(tuple((key, value) for key, value in context.node_config.items() if key != "partition-id"))
+def _reply(kind: str, message: Message, context: Context) -> Message:
+    if not (trainer := _warm_trainer(context)):
+        return Message(answer(kind, message.content, context.node_config), reply_to=message)
+    try:
+        return Message(trainer.answer(kind, message.content), reply_to=message)
+    except TrainerError as error:
+        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message)
 
 
-@lru_cache(maxsize=1)
-def _client_with(node_config: tuple[tuple[str, Any], ...]) -> "Client":
-    from fedflower.client.handlers import Client
-
-    return Client(dict(node_config))
+def _warm_trainer(context: Context) -> WarmTrainer | None:
+    """None where this process does the work itself. A Ray worker lasts anyway."""
+    if Path(sys.argv[0]).name != "flwr-clientapp" or not idle_seconds(context.node_config):
+        return None
+    gc.freeze()  # this process is about to end, and a last collection of all Flower's modules is wasted time
+    try:
+        return WarmTrainer(context)
+    except OSError as error:
+        log(WARNING, "Every message will import PyTorch again: %s", error)
+        return None
 
 
 def _let_ray_restart_dead_workers() -> None:

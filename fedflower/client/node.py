@@ -8,6 +8,7 @@ from flwr.app import UserConfig
 
 import fedflower
 from fedflower.base.errors import InputError, did_you_mean
+from fedflower.client.warm import IDLE_KEY, idle_seconds
 from fedflower.config import DEVICE_DATA, Config
 from fedflower.data import Dataset, load_dataset
 from fedflower.protocol.nodes import NodeQuery, NodeReport
@@ -18,7 +19,8 @@ _KEYS = ("partition-id", "num-partitions", "dataset", "state-dir")
 def own_dataset(path: str, config: Config, image_size: int, server_has_test: bool) -> Dataset:
     """A device's own data. It holds out a share only when the devices do the evaluating."""
     test_share = 0.0 if server_has_test else config.test_share
-    return load_dataset(config.replace(dataset=path, image_size=image_size, test_share=test_share, partition="iid"))
+    own = config.replace(dataset=path, image_size=image_size, test_share=test_share, partition="iid")
+    return load_dataset(own, is_part=True)
 
 
 def state_folder(node_config: UserConfig, run_id: str) -> Path:
@@ -33,12 +35,15 @@ def describe(node_config: UserConfig, query: NodeQuery) -> NodeReport:
     report = NodeReport(version=fedflower.__version__, name=name, has_cuda=torch.cuda.is_available())
     try:
         report.partition_id = _partition_id(node_config)
+        if idle_seconds(node_config) is None:
+            raise InputError(f"Its --node-config needs seconds from 0 as {IDLE_KEY}; it has {node_config[IDLE_KEY]!r}.")
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
             _describe_simulation(report, node_config, query)
         config = Config.parse(query.settings)
         if path := node_config.get("dataset"):
             dataset = own_dataset(str(path), config, query.image_size, query.server_has_test)
             report.own_classes, report.own_fingerprint = dataset.classes, dataset.fingerprint
+            report.own_notes = dataset.notes
         elif config.dataset == DEVICE_DATA:
             raise InputError(f"dataset = {DEVICE_DATA}, but its --node-config names no dataset.")
     except InputError as error:

@@ -15,7 +15,7 @@ class NodeQuery(BaseModel):
 
 
 class NodeReport(BaseModel):
-    """A node's answer. Of a device's own data it tells the class names and a hash, nothing more."""
+    """A node's answer. Of a device's own data it tells the class names, a hash and how it was read."""
 
     version: str
     partition_id: int | None = None
@@ -25,6 +25,7 @@ class NodeReport(BaseModel):
     has_cuda: bool = False
     own_classes: tuple[str, ...] = ()
     own_fingerprint: str = ""
+    own_notes: tuple[str, ...] = ()
 
     # Simulation only
     simulated_nodes: int = 0

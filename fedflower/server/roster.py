@@ -9,6 +9,7 @@ from flwr.serverapp import Grid
 
 import fedflower
 from fedflower.base.errors import InputError, RunError, did_you_mean
+from fedflower.base.text import printable
 from fedflower.data.names import fold, number_names
 from fedflower.experiment.inputs import Inputs
 from fedflower.protocol.events import note
@@ -17,6 +18,7 @@ from fedflower.protocol.nodes import NodeQuery, NodeReport
 from fedflower.server.census import Census, Node
 
 _REMIND_SECONDS = 20
+_MOST_NOTES, _LONGEST_NOTE = 20, 1000
 _SLOW_START = (
     "If a device's log repeats error 401, Flower's own start takes it over 30 s: give it the launcher that "
     "`fedflower fleet renew` writes."
@@ -37,7 +39,7 @@ class Roster:
         self.reports: dict[int, NodeReport] = {}
         self.online: set[int] = set()
         self._query = NodeQuery(
-            settings=settings_for_nodes(self.config),
+            settings=settings_for_nodes(inputs.data_config),
             image_size=inputs.image_size,
             server_has_test=inputs.dataset is not None,
             shared_file=str(shared_file),
@@ -85,6 +87,7 @@ class Roster:
             time.sleep(0.02 if self._seems_simulated() or now - began < 1 else 0.5)
         hosts = (self.reports[node] for _, node in sorted(self.hosts.items()))
         self.classes = self.classes or number_names(name for report in hosts for name in report.own_classes)[0]
+        self._pass_on_notes(sorted(self.hosts))
 
     def refresh(self, grid: Grid, failing: set[int]) -> None:
         """Let late and restarted devices in, without waiting for them."""
@@ -100,6 +103,7 @@ class Roster:
                 else:
                     if node.id in self.hosts.values():
                         note(f"{self._title(node)} has joined the run.")
+                        self._pass_on_notes(client for client, host in self.hosts.items() if host == node.id)
 
     def dismiss(self) -> None:
         """Tell the devices that the run is over, so that their trainers end now, and not after idling."""
@@ -208,6 +212,15 @@ class Roster:
             return f"Device {node.name}" if node.name else f"Node {node.id}"
         place = f"partition-id {node.report.partition_id}"
         return f"Device {node.name} ({place})" if node.name else f"The device with {place} (node {node.id})"
+
+    def _pass_on_notes(self, clients: Iterable[int]) -> None:
+        """What devices say of their own data, once for all that say the same."""
+        speakers: dict[str, list[str]] = {}
+        for client in clients:
+            for text in self.reports[self.hosts[client]].own_notes[:_MOST_NOTES]:
+                speakers.setdefault(printable(text[:_LONGEST_NOTE]), []).append(self._names[client])
+        for text, names in speakers.items():
+            self._note_once(f"On {_listed(names)}: {text}")
 
     def _note_once(self, text: str) -> None:
         if text not in self._noted:

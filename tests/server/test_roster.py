@@ -2,7 +2,9 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from fedflower import client_app
 from fedflower.base.errors import InputError, RunError
@@ -106,3 +108,81 @@ def test_a_long_wait_says_what_it_is_for(tmp_path, monkeypatch, capsys, has_ray,
     with pytest.raises(RunError):
         run_on_grid(FakeGrid(client_app.app, 0), settings_in(tmp_path))
     assert f"Waiting for {awaited}." in capsys.readouterr().out
+
+
+def named(*names):
+    return {index: {"device-name": name} for index, name in enumerate(names)}
+
+
+class GridWithLaggard(FakeGrid):
+    """The last node's replies come `polls` polls late."""
+
+    def __init__(self, nodes, node_config, polls):
+        super().__init__(client_app.app, nodes, node_config)
+        self.laggard, self.polls = FIRST_NODE + nodes - 1, polls
+
+    def pull_messages(self, message_ids):
+        self.polls -= 1
+        late = {key for key, reply in self.replies.items() if reply.metadata.src_node_id == self.laggard}
+        return super().pull_messages([key for key in message_ids if self.polls < 0 or key not in late])
+
+
+def test_a_slow_device_with_anothers_partition_id_is_refused_by_name(tmp_path):
+    configs = named("north", "south", "east") | {3: {"device-name": "west", "partition-id": 1}}
+    with pytest.raises(InputError, match="south and west both have partition-id 1"):
+        run_on_grid(GridWithLaggard(4, configs, polls=10), settings_in(tmp_path, **{"join-timeout": 60}))
+
+
+def test_one_that_answers_only_after_the_start_is_refused_aloud(tmp_path, capsys):
+    configs = named("north", "south", "east") | {3: {"device-name": "west", "partition-id": 1}}
+    run_on_grid(GridWithLaggard(4, configs, polls=2), settings_in(tmp_path, **{"join-timeout": 1e-9}))
+    said = capsys.readouterr().out
+    assert f"no answer has come from node {FIRST_NODE + 3} (online)" in said
+    assert said.count("south and west both have partition-id 1") == 1
+
+
+def test_a_device_that_is_online_but_mute_is_not_called_missing(tmp_path):
+    with pytest.raises(RunError, match=rf"no answer has come from node {FIRST_NODE} \(online\).*error 401"):
+        run_on_grid(GridWithLaggard(1, {}, polls=10**6), settings_in(tmp_path, **{"num-clients": 1}))
+
+
+def test_the_key_devices_chooses_who_takes_part_and_in_which_order(tmp_path):
+    served = {}
+
+    def watched(message, context):
+        if clients := message.content["config"].get("clients"):
+            served[context.node_config["device-name"]] = list(clients)
+        return client_app.app(message, context)
+
+    changes = {"devices": "East, north", "num-clients": 2, "num-server-rounds": 1}
+    run_on_grid(FakeGrid(watched, 3, named("north", "south", "east")), settings_in(tmp_path, **changes))
+    assert served == {"east": [0], "north": [1]}
+
+
+def test_a_misspelled_device_gets_a_hint(tmp_path):
+    changes = {"devices": "nroth", "num-clients": 1}
+    with pytest.raises(RunError, match=r"the run lacks nroth.*Did you mean 'north'"):
+        run_on_grid(FakeGrid(client_app.app, 2, named("north", "south")), settings_in(tmp_path, **changes))
+
+
+def test_what_devices_say_of_their_data_reaches_the_operator(tmp_path, capsys):
+    configs = named("north", "south", "east")
+    for index, config in configs.items():
+        config["dataset"] = write_images(tmp_path / str(index), {"cat": 5, "dog": 5}, 8)
+    for index in (0, 2):
+        (tmp_path / str(index) / "cat" / "0.png").write_bytes(b"torn")
+    changes = {"dataset": "devices", "skip-unreadable": True, "num-server-rounds": 1, "image-size": 8}
+    run_on_grid(FakeGrid(client_app.app, 3, configs), settings_in(tmp_path / "run", **changes))
+    assert "On north, east: Left out 1 of 10 rows" in capsys.readouterr().out
+
+
+def test_a_device_may_not_choose_its_own_scaling_of_deep_images(tmp_path):
+    for name, brightest in {"cat": 700, "dog": 3000}.items():
+        (tmp_path / "own" / name).mkdir(parents=True)
+        for index in range(5):
+            pixels = np.linspace(100 + index, brightest, 64).astype(np.uint16).reshape(8, 8)
+            Image.fromarray(pixels).save(tmp_path / "own" / name / f"{index}.png")
+    configs = {0: {"device-name": "north", "dataset": str(tmp_path / "own")}}
+    settings = settings_in(tmp_path / "run", **{"dataset": "devices", "num-clients": 1, "image-size": 8})
+    with pytest.raises(InputError, match=r"north.*Set pixel-range"):
+        run_on_grid(FakeGrid(client_app.app, 1, configs), settings)

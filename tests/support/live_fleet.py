@@ -9,14 +9,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Self
 
 import psutil
 
 from fedflower.fleet import Device, FleetSpec, layout, write_fleet
+from fedflower.fleet.control import connect
 from fedflower.fleet.services import NO_TELEMETRY, Service, superlink_service, supernode_service
 from fedflower.fleet.spec import LOOPBACK
+from fedflower.fleet.stored import StoredFleet
+from tests.support.slow_link import SlowLink
 
 BIN_DIR = Path(sys.executable).parent
 NGINX = shutil.which("nginx") or "/usr/sbin/nginx"  # sbin is not on an ordinary user's PATH
@@ -91,7 +95,8 @@ class LiveFleet:
     """Entering starts everything and waits until the devices are online. Leaving kills every process.
 
     `node_config` gives devices, by index, further keys. `env` reaches every process. Devices in `unregistered` get a
-    key, but are neither registered nor started. Nothing restarts a process that ends; a test does that.
+    key, but are neither registered nor started. Those in `throttled` connect through one of `links`. Nothing restarts
+    a process that ends; a test does that.
     """
 
     def __init__(
@@ -101,6 +106,8 @@ class LiveFleet:
         node_config: Mapping[int, Mapping[str, object]] | None = None,
         env: Mapping[str, str] | None = None,
         unregistered: Iterable[int] = (),
+        throttled: Iterable[int] = (),
+        names: Sequence[str] = (),
     ) -> None:
         self.folder = Path(folder).resolve()
         self.files = self.folder / "fleet"
@@ -117,9 +124,11 @@ class LiveFleet:
             index: {key: str(value) if isinstance(value, Path) else value for key, value in config.items()}
             for index, config in (node_config or {}).items()
         }
+        self.links = {index: SlowLink(proxy_port) for index in throttled}
+        names = [*names, *(f"device-{index}" for index in range(len(names), devices))]
         self.spec = FleetSpec(
             host=LOOPBACK,
-            devices=tuple(Device(f"device-{i}", i, port, configs.get(i, {})) for i, port in enumerate(device_ports)),
+            devices=tuple(Device(names[i], i, port, configs.get(i, {})) for i, port in enumerate(device_ports)),
             port=proxy_port,
             superlink_port=superlink_port,
             listen=LOOPBACK,
@@ -158,6 +167,8 @@ class LiveFleet:
     def close(self) -> None:
         for process in reversed(self._processes.values()):
             kill_tree(process)
+        for link in self.links.values():
+            link.close()
 
     # The operator
 
@@ -212,8 +223,19 @@ class LiveFleet:
     def device_process(self, index: int) -> subprocess.Popen:
         return self._processes[self.device_log(index)]
 
+    def trainers(self, index: int) -> list[psutil.Process]:
+        """A device's warm trainers. They leave its process tree, but keep its environment."""
+        home = supernode_service(self.spec, self.spec.devices[index]).environment["FLWR_HOME"]
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if "warm_trainer" in " ".join(process.cmdline()) and process.environ().get("FLWR_HOME") == home:
+                    found.append(process)
+        return found
+
     def start_device(self, index: int, wait: bool = True) -> None:
-        self._start_service(supernode_service(self.spec, self.spec.devices[index]), self.device_log(index))
+        spec = replace(self.spec, port=self.links[index].port) if index in self.links else self.spec
+        self._start_service(supernode_service(spec, spec.devices[index]), self.device_log(index))
         if wait:
             self.wait_until_online(index)
 
@@ -269,8 +291,11 @@ class LiveFleet:
         script.write_text(
             "".join(line for line in script.read_text().splitlines(True) if not line.startswith(left_out))
         )
-        result = self.run_register_script()
-        if result.returncode != 0:
+        if len(self._registered) > 1:  # the script takes seconds for each
+            with connect(stored := StoredFleet(self.files)) as control:
+                for name in (self.spec.devices[index].name for index in self._registered):
+                    control.register(name, stored.public_key(name))
+        elif (result := self.run_register_script()).returncode != 0:
             raise RuntimeError(f"Registration failed:\n{result.stdout}")
 
     def _run(self, command: Sequence[str], timeout: float, env: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
