@@ -13,7 +13,7 @@ MAX_MATRIX_CLASSES = 2000
 
 def summary(evaluation: Evaluation) -> dict[str, Any]:
     """The confusion matrix grows with the square of the classes, and is null beyond MAX_MATRIX_CLASSES."""
-    names = ("dataset", "accuracy", "loss", "classes", "class_images", "class_accuracy")
+    names = ("dataset", "accuracy", "loss", "classes", "class_images", "class_accuracy", "notes")
     confusion = evaluation.confusion.tolist() if len(evaluation.classes) <= MAX_MATRIX_CLASSES else None
     values = {name: getattr(evaluation, name) for name in names}
     return {"images": len(evaluation.labels), **values, "confusion": confusion}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from fedflower.analysis.run_data import as_run, model_inputs, pixel_range, testing_data
+from fedflower.analysis.run_data import as_run, model_inputs, scaling_of, testing_data
 from fedflower.base.errors import InputError
 from fedflower.config import Scalar
 from fedflower.data.batches import to_tensor
@@ -95,11 +95,16 @@ def evaluate(
 
 @torch.no_grad()
 def predict(
-    run: Run | str | Path, images: str | Path | Iterable[str | Path], top: int = 1, skip_unreadable: bool = False
+    run: Run | str | Path,
+    images: str | Path | Iterable[str | Path],
+    top: int = 1,
+    skip_unreadable: bool = False,
+    pixel_range: str | None = None,
 ) -> list[Prediction]:
     """Classify image files, and the images anywhere below folders.
 
     A file that cannot be read raises InputError; with `skip_unreadable`, its prediction holds that `error` instead.
+    Images with more than 8 bits are scaled as the run's were, unless `pixel_range` gives `LOW,HIGH` or `full`.
     """
     if top < 1:
         raise InputError(f"--top {top} would show no class. Use at least 1.")
@@ -107,7 +112,7 @@ def predict(
     files = _image_files([images] if isinstance(images, str | Path) else images)
     device, classes = scoring_device(run.config), run.info["classes"]
     model, preprocess = load_model(run).to(device), preprocessor(run)
-    scaling = pixel_range(run)
+    scaling = run.config.replace(pixel_range=pixel_range).pixel_range if pixel_range else scaling_of(run)
     found: dict[Path, Prediction] = {}
     for start in range(0, len(files), _FILES_AT_ONCE):
         pixels = {}

@@ -32,7 +32,7 @@ def own_dataset(run: Run, remedy: str, reading: Mapping[str, Scalar] | None = No
     return dataset
 
 
-def pixel_range(run: Run) -> str:
+def scaling_of(run: Run) -> str:
     return with_stored_range(run.config, run.info).pixel_range
 
 
@@ -50,7 +50,7 @@ def testing_data(
         loaded = own_dataset(run, "Name the images to use with --dataset PATH.", reading)
     else:
         whole = {"dataset": str(dataset), "image-size": run.info["image_size"], "test-share": 0.0}
-        config = Config.parse({"pixel-range": pixel_range(run)} | reading | whole)
+        config = Config.parse({"pixel-range": scaling_of(run)} | reading | whole)
         loaded = relabel(load_dataset(config, is_part=True), run.info["classes"])
     split = loaded.train if loaded.test is None else loaded.test
     if not len(split):

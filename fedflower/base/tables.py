@@ -39,19 +39,19 @@ class Table(NamedTuple):
     is_unicode: bool
 
 
-def read_table(file: Path, recognises: Callable[[Row], bool] | None = None) -> Table:
+def read_table(file: Path, recognises: Callable[[Row], bool] | None = None, code_page: str = "") -> Table:
     """Every row that holds something, with its cells stripped. Messages start with the path."""
     try:
-        decoded = table_text(file.read_bytes())
+        decoded = table_text(file.read_bytes(), code_page)
         delimiter = choose_delimiter(decoded.text, recognises)
         return Table(list(split_rows(decoded.text, delimiter)), delimiter, decoded.encoding, decoded.is_unicode)
     except TableError as error:
         raise InputError(f"{file}: {error}") from None
 
 
-def table_text(content: bytes) -> DecodedText:
+def table_text(content: bytes, code_page: str = "") -> DecodedText:
     """The text with plain line ends, less the marks that editors and joined files leave in it."""
-    text, encoding = decode(content)
+    text, encoding = decode(content, code_page)
     if "\0" in text:
         raise TableError("The file is not a text file. From a spreadsheet, save it as CSV, in UTF-8.")
     # The csv module ends lines with \r\r\n on Windows, unless the file was opened with newline="".

@@ -12,6 +12,7 @@ from fedflower.cli.options import DatasetOption, JsonOption, ReadingOption, RunA
 
 if TYPE_CHECKING:
     from fedflower.analysis.inference import Evaluation
+    from fedflower.runs.reader import Run
 
 _LISTED_CLASSES = 40
 
@@ -29,13 +30,14 @@ def evaluate(
       fedflower evaluate runs/first --dataset ~/new-photos
     """
     from fedflower.config.files import parse_settings
-    from fedflower.runs.reader import load_run
 
-    run = load_run(folder)
+    run = _open_run(folder)
 
     from fedflower.analysis import evaluation_files, inference
 
     evaluation = inference.evaluate(run, dataset, parse_settings(settings))
+    for note in evaluation.notes:
+        print(printable(f"Note: {note}"), file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print(json.dumps(evaluation_files.summary(evaluation)))
     else:
@@ -52,6 +54,10 @@ def predict(
     ],
     top: Annotated[int, typer.Option(metavar="K", help="Show the K likeliest classes.")] = 1,
     as_json: JsonOption = False,
+    pixel_range: Annotated[
+        str | None,
+        typer.Option(metavar="LOW,HIGH", help="Black and white of 16-bit and float images, in place of the run's."),
+    ] = None,
 ) -> None:
     """Classify images with a run's model.
 
@@ -61,9 +67,11 @@ def predict(
     Example:
       fedflower predict runs/first photo.jpg more-photos/ --top 3
     """
+    run = _open_run(folder)
+
     from fedflower.analysis import inference
 
-    predictions = inference.predict(folder, images, top, skip_unreadable=True)
+    predictions = inference.predict(run, images, top, skip_unreadable=True, pixel_range=pixel_range)
     if as_json:
         fields = ("label", "probabilities", "error")
         lines = [{"file": str(one.file), **{name: getattr(one, name) for name in fields}} for one in predictions]
@@ -76,6 +84,19 @@ def predict(
             print(printable(f"{prediction.file}: {likeliest}"))
     if any(prediction.error for prediction in predictions):
         raise typer.Exit(2)
+
+
+def _open_run(folder: Path) -> "Run":
+    """A wrong folder is refused before torch takes its seconds to load."""
+    from fedflower.base import machine
+    from fedflower.runs.reader import load_run
+
+    run = load_run(folder)
+
+    from fedflower.training.device import set_up_process
+
+    set_up_process(run.config, machine.cores())
+    return run
 
 
 def _print_evaluation(evaluation: "Evaluation") -> None:

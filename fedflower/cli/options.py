@@ -5,6 +5,12 @@ from typing import Annotated
 
 import typer
 
+# Written out, so that help need not load the config.
+_READING_KEYS = (
+    "image-column", "label-column", "client-column", "split-column", "image-folder", "test-split", "missing-labels",
+    "table-encoding", "pixel-range", "skip-unreadable", "partition",
+)  # fmt: skip
+
 ConfigArgument = Annotated[
     str | None, typer.Argument(metavar="[CONFIG]", help="A preset's name or a TOML file.", show_default=False)
 ]
@@ -24,6 +30,6 @@ DatasetOption = Annotated[
 ]
 ReadingOption = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="How --dataset is read, such as skip-unreadable=true."),
+    typer.Option("--set", metavar="KEY=VALUE", help=f"How the images are read: {', '.join(_READING_KEYS)}."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -37,7 +37,7 @@ class Rows:
 
 def assemble(rows: Rows, account: Account, config: Config) -> Source:
     by_split: dict[str, list[int]] = defaultdict(list)
-    unlabelled = {label for label in set(rows.labels) if names.says_unlabelled(label)}
+    unlabelled = _missing_labels(rows, account, config.missing_labels)
     for row, split in enumerate(rows.splits):
         if rows.labels[row] in unlabelled or names.says_unlabelled(split):
             account.leave_out(rows.describe(row), "marked as unlabelled")
@@ -46,9 +46,9 @@ def assemble(rows: Rows, account: Account, config: Config) -> Source:
     trained = _training_split(rows, by_split, account)
     train = by_split.pop(trained)
     account.take("training images", ", ".join(rows.places[trained]))
-    labels = _without_minus_one(rows.labels, train, account)
-    known = Counter(fold(label) for label in (labels[row] for row in train) if label)
-    test = _test_rows(rows, labels, by_split, known, account, config)
+    labels = rows.labels
+    known = Counter(fold(labels[row]) for row in train if labels[row])
+    test = _test_rows(rows, by_split, [TEST, VALIDATION] if trained == TRAIN else [], known, account, config)
 
     found = [labels[row] for row in train + test if labels[row]]
     if rows.declared_classes:
@@ -78,29 +78,43 @@ def _training_split(rows: Rows, by_split: Mapping[str, list[int]], account: Acco
     raise InputError("The data set has no labelled images. Give each a class, by its folder or in a table.")
 
 
-def _without_minus_one(labels: Sequence[str], train: list[int], account: Account) -> Sequence[str]:
-    """-1 marks a hidden label, except in the scales -1, 1 and -1, 0, 1."""
-    values = {labels[row] for row in train} - {""}
-    if "-1" not in values or any(value.startswith("-") for value in values - {"-1"}):
-        return labels
-    if values - {"-1", "0", "1"}:
-        return ["" if label == "-1" else label for label in labels]
-    if "0" in values:
-        account.notes.append("The label -1 is taken for a class. If it marks rows without a label, remove those.")
-    return labels
+def _missing_labels(rows: Rows, account: Account, typed: str) -> set[str]:
+    """The labels that stand for no label, in any split."""
+    if typed.lower() == NONE:
+        return set()
+    labels, named = set(rows.labels) - {""}, names.folded_list(typed)
+    missing = {label for label in labels if fold(label) in named or names.says_unlabelled(label)}
+    if typed:
+        return missing
+    trained = {label for label, split in zip(rows.labels, rows.splits, strict=True) if label and split == TRAIN}
+    if trained & missing and len(trained - missing) == 1:
+        raise InputError(may_be_a_class(min(trained & missing)))
+    if [label for label in trained if label.startswith("-")] == ["-1"]:
+        if trained - missing - {"-1", "0", "1"} and rows.client_folders is None:
+            raise InputError(may_be_a_class("-1"))
+        if trained != {"-1", "1"}:
+            account.notes.append("The label -1 is taken for a class. missing-labels = -1 leaves its images out.")
+    return missing
+
+
+def may_be_a_class(label: str) -> str:
+    return (
+        f"{label!r} may be a class, or may mark images that have no label. "
+        f"Set missing-labels = {label} to leave them out, or missing-labels = none to make it a class."
+    )
 
 
 def _test_rows(
     rows: Rows,
-    labels: Sequence[str],
     by_split: Mapping[str, list[int]],
+    usual: Sequence[str],
     known: Counter[str],
     account: Account,
     config: Config,
 ) -> list[int]:
-    """The labelled rows of the first split that has any. All other rows are left out."""
-    chosen = _chosen_split(config.test_split, by_split, account)
-    candidates = [chosen] if chosen else [TEST, VALIDATION]
+    """The labelled rows of the chosen split, or of the first `usual` one that has any. Others are left out."""
+    labels, chosen = rows.labels, _chosen_split(config.test_split, by_split, account)
+    candidates = [chosen] if chosen else usual
     test: list[int] = []
     for split in sorted(by_split, key=lambda split: (split != TEST, split)):
         if test or split not in candidates:

@@ -17,7 +17,7 @@ from fedflower.base.errors import InputError
 from fedflower.base.text import counted
 from fedflower.data.dataset import Dataset, Reading, Split, fingerprint_of
 
-FORMAT_VERSION = 2  # raise it when any source is read in another way
+FORMAT_VERSION = 3  # raise it when any source is read in another way
 MANIFEST = "manifest.json"
 OWNERS = "train.owners"
 _TEST_OWNERS = "test.owners"

@@ -13,7 +13,7 @@ from fedflower.data import names
 from fedflower.data.account import Account
 from fedflower.data.names import TEST, TRAIN, column_key, listed
 
-_ROW_NUMBER = re.compile(r"|index|idx|id|no\.?|nr\.?|row|rowid|level\d|unnamed:\d+(\.\d+)?|indexlevel\d|imageid")
+_ROW_NUMBER = re.compile(r"|index|idx|id|no\.?|nr\.?|row|rowid|level0|unnamed:\d+(\.\d+)?|indexlevel\d|imageid")
 _FLAG = re.compile(r"(is|in|for)?(train|training|test|testing|val|valid|validation)(set|image|img|data)?")
 _TRUTH = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
 # A column with one of these names holds that role, whatever other columns the table has.
@@ -148,6 +148,8 @@ def _label_column(sheet: Sheet, free: Sequence[str], account: Account) -> str:
         name for name in free if column_key(name) not in names.CLIENT_COLUMNS and not is_row_number(sheet, name)
     ]
     fitting = [name for name in fitting if name not in sheet.unnamed] or fitting
+    if len(free) == 1 and column_key(free[0]) == "id" and not _all_differ(sheet.values(free[0])):
+        return free[0]  # of a person or an animal, say
     if len(fitting) == 1 and _can_be_label(sheet, fitting[0]):
         return fitting[0]
     if not free:
@@ -175,15 +177,22 @@ def _by_position(
     if rest and _can_be_label(sheet, rest[0]):
         if len(rest) == 1:
             return rest[0], client
-        if len(rest) == 2 and follows_file and not client:
+        if len(rest) == 2 and follows_file and not client and _are_label_and_client(*map(sheet.values, rest)):
             account.notes.append(
-                f"{sheet.name} has no header, so {rest[0]} is taken for the label and {rest[1]} for the client."
+                f"{sheet.name} has no header, so {rest[0]} is taken for the label. "
+                f"Only partition = natural uses {rest[1]}, as the client."
             )
             return rest[0], rest[1]
     raise InputError(
         f"{sheet.name} has no header, and its columns are not file, label and client. "
         f"Add a header, or set label-column to one of {listed(free or sheet.columns)}."
     )
+
+
+def _are_label_and_client(first: Sequence[str], second: Sequence[str]) -> bool:
+    """A constant, such as a width, is no label. True and false name no client, and may be the split."""
+    clients = {value.lower() for value in second}
+    return clients != {"true", "false"} and (len(set(first)) > 1 or len(clients) == 1)
 
 
 def _split_column(sheets: Sequence[Sheet], free: Sequence[str], account: Account, config: Config) -> str | None:
@@ -207,6 +216,8 @@ def _split_column(sheets: Sequence[Sheet], free: Sequence[str], account: Account
         return _one_of(found, agree, "split", main, account)
     for name, values in distinct.items():
         is_flag = _FLAG.fullmatch(column_key(name)) and _are_truth_values(values)
+        if is_flag and column_key(name) == "valid" and len(free) == 1 and not config.label_column:
+            continue  # the label
         if is_flag or (name in usual and len(values) > 1 and (column_key(name) == "split" or len(values) <= 3)):
             use = f"Set split-column = {name} to use it" if is_flag else "Write train, test or val there"
             raise InputError(
@@ -252,11 +263,14 @@ def _splits(sheets: Sequence[Sheet], column: str | None, config: Config) -> tupl
             places[sheet.split].append(sheet.name)
             continue
         meant = _split_values(column, cells)
+        if config.test_split:  # which leaves no doubt about further splits
+            meant = [split or cell or None for split, cell in zip(meant, cells, strict=True)]
         if None in meant:
             row = meant.index(None)
             raise InputError(
                 f"{sheet.describe(row)}: the split must be train, test or val, and {column!r} holds {cells[row]!r}. "
-                "Change it, or set split-column to another column or to none."
+                f"Change it, {'name the split to score on with test-split, ' if cells[row] else ''}"
+                "or set split-column to another column or to none."
             )
         if TRAIN in meant and sheet.split != TRAIN and not sheet.doubt and not config.split_column:
             raise InputError(

@@ -34,10 +34,11 @@ def read_image(path: str | Path, size: int, pixel_range: str = FULL_RANGE) -> np
         raise InputError(f"Cannot read {path}: {error}. Give a whole image, such as a JPEG or PNG file.") from None
     if extent and pixel_range != FULL_RANGE:
         spans = f"Cannot read {path}: its values span {extent.lowest:g} to {extent.highest:g}"
+        remedy = "Convert it as the run's images were converted, or give its black and white as --pixel-range LOW,HIGH."
         if pixel_range == AUTO_RANGE and choose_range([extent]) not in USUAL_RANGES:
-            raise InputError(f"{spans}, and the run saw only 8-bit images. Convert it as those were converted.")
+            raise InputError(f"{spans}, and the run records no scaling for such images. {remedy}")
         if pixel_range != AUTO_RANGE and extent.lowest < extent.highest and not np.ptp(pixels):
-            raise InputError(f"{spans}, and the run's pixel-range = {pixel_range} leaves it blank. Check its units.")
+            raise InputError(f"{spans}, and the run's pixel-range = {pixel_range} leaves it blank. {remedy}")
     return pixels
 
 

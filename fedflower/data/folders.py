@@ -5,11 +5,14 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from fedflower.base.errors import InputError
+from fedflower.config.keys.data import NONE
 from fedflower.data import names
 from fedflower.data.account import Account
-from fedflower.data.assembly import Rows
+from fedflower.data.assembly import Rows, may_be_a_class
 from fedflower.data.files import IMAGE_SUFFIXES, Listing, Parts
-from fedflower.data.names import TEST, TRAIN, split_named
+from fedflower.data.names import TRAIN, VALIDATION, split_named
+
+_SPLIT_AMONG_CLASSES = "in a folder that is named for a split, with no class"
 
 
 class _Place(NamedTuple):
@@ -21,13 +24,13 @@ class _Place(NamedTuple):
     reason: str = ""
 
 
-def read_folders(listing: Listing, natural: bool, account: Account) -> Rows:
+def read_folders(listing: Listing, natural: bool, account: Account, missing_labels: str = "") -> Rows:
     depth = 2 if natural else 1
     images = listing.ending_in(IMAGE_SUFFIXES)
     top = _unwrap({parts[:-1] for parts in images if len(parts) > 1}, depth)
     plain = _plain_splits(listing, {parts[len(top) : -1] for parts in images}, depth)
     paths = {parts[:-1]: plain[parts[len(top) : -1]] for parts in images}
-    places = _places(listing, paths, depth)
+    places = _places(listing, paths, depth, all_are_classes=missing_labels.lower() == NONE)
 
     labels = {place.label for place in places.values() if not place.reason}
     splits = {place.split for place in places.values() if not place.reason}
@@ -37,12 +40,16 @@ def read_folders(listing: Listing, natural: bool, account: Account) -> Rows:
         not labels
         or (only_split_names and (len(labels) > 1 or some_left_out))
         or (some_left_out and TRAIN not in splits)
+        or any(split_named(place.client) == TRAIN for place in places.values())
     ):
         raise InputError(
             f"{listing.root} has no images laid out as {'CLIENT/' if natural else ''}CLASS/IMAGE"
             f"{', which partition = natural needs' if natural else ''}. "
             "Sort them into such folders, or set dataset to a CSV of file and label."
         )
+    doubted = [place.label for place in places.values() if place.reason == _SPLIT_AMONG_CLASSES]
+    if doubted and len(labels) == 1 and not missing_labels:
+        raise InputError(f"In {listing.root}, the folder {may_be_a_class(doubted[0])}")
     if not natural:
         _refuse_client_folders(listing, {_take_split(path, depth)[1] for path in paths.values()})
 
@@ -75,7 +82,7 @@ def names_classes(folders: Collection[Parts]) -> bool:
     return len({tuple(filter(None, map(essence, parts))) for parts in folders}) > 1
 
 
-def _places(listing: Listing, paths: dict[Parts, Parts], depth: int) -> dict[Parts, _Place]:
+def _places(listing: Listing, paths: dict[Parts, Parts], depth: int, all_are_classes: bool) -> dict[Parts, _Place]:
     taken = {folder: _take_split(path, depth) for folder, path in paths.items()}
     if depth == 1 and any(
         split == TRAIN == split_named(paths[folder][0]) for folder, (split, _) in taken.items() if split
@@ -93,8 +100,10 @@ def _places(listing: Listing, paths: dict[Parts, Parts], depth: int) -> dict[Par
                 names.fold(rest[1]) in classes or names.fold(rest[0]) not in classes
             )
             return _Place(split, rest[1], rest[0]) if has_client else _Place(split, rest[0])
-        if len(rest) < depth or (not split and _is_split_folder(rest[depth - 1], TRAIN in splits)):
+        if len(rest) < depth or (not split and TRAIN in splits and _is_split_folder(rest[depth - 1], True)):
             return _Place(reason="in no class folder")
+        if not split and not all_are_classes and _is_split_folder(rest[depth - 1], False):
+            return _Place(label=rest[depth - 1], reason=_SPLIT_AMONG_CLASSES)
         if TRAIN in splits and not split and depth == 1:
             if splits == {TRAIN} and not names.says_unlabelled(rest[0]):
                 raise InputError(
@@ -109,18 +118,13 @@ def _places(listing: Listing, paths: dict[Parts, Parts], depth: int) -> dict[Par
 
 def _is_split_folder(name: str, has_train_folder: bool) -> bool:
     """Among class folders, `train` and `valid` may well be classes, while `test` and `val` hold unlabelled images."""
-    if not names.is_container(name):
-        return False
-    return (
-        TEST in names.splits_in(name)
-        or "val" in names.words(name)
-        or (has_train_folder and bool(names.splits_in(name)))
-    )
+    splits = [word for word in names.words(name) if split_named(word)] if names.is_container(name) else []
+    return any(has_train_folder or word not in ("train", "training", "valid") for word in splits)
 
 
 def _plain_splits(listing: Listing, folders: set[Parts], depth: int) -> dict[Parts, Parts]:
     """Each folder's path as if the splits had their plain names: seg_train/seg_train/cat becomes train/cat."""
-    renamed = _paired_names(listing, folders)
+    renamed = _paired_names(listing, folders) or _other_validation_name(folders, depth)
     below: dict[str, list[Parts]] = defaultdict(list)
     for parts in filter(None, folders):
         below[parts[0]].append(parts[1:])
@@ -161,6 +165,13 @@ def _paired_names(listing: Listing, folders: set[Parts]) -> dict[str, str]:
             "or clients or classes. Sort the images as NAME/train and NAME/test, or list them in a CSV."
         )
     return pairs[0] if pairs else {}
+
+
+def _other_validation_name(folders: set[Parts], depth: int) -> dict[str, str]:
+    """dev/CLASS or eval/CLASS, where train/CLASS lies beside it and val does not."""
+    tops = {parts[0] for parts in folders if len(parts) > depth}
+    found = [name for name in tops if names.split_meant(name) == VALIDATION]
+    return {found[0]: VALIDATION} if len(found) == 1 and TRAIN in map(split_named, tops) else {}
 
 
 def _layouts(places: dict[Parts, _Place]) -> dict[str, list[str]]:

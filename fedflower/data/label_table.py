@@ -33,7 +33,8 @@ def read_label_tables(tables: Mapping[Path, str], account: Account, config: Conf
     if not folder.is_dir():
         raise InputError(f"image-folder: {folder} is not a folder. Give its path from the table's own folder.")
     finder = ImageFinder(folder)
-    sheets, encodings = zip(*(read_sheet(file, split, finder, account) for file, split in tables.items()), strict=True)
+    read = [read_sheet(file, split, finder, account, config.table_encoding) for file, split in tables.items()]
+    sheets, encodings = zip(*read, strict=True)
     main = training_sheet(sheets)
     image_column = _image_column(main, finder, config)
     cells = read_columns(sheets, image_column, account, config)
@@ -51,13 +52,13 @@ def read_label_tables(tables: Mapping[Path, str], account: Account, config: Conf
     if not (cells.split_column or config.split_column or _split_by_name(main)):
         cells = _with_splits_of_folders(cells, paths, main, account)
 
-    files = _distinct_files(sheets, paths, cells, account)
+    files = _distinct_files(sheets, paths, cells, account, config.missing_labels)
     for sheet, encoding in zip(sheets, encodings, strict=True):
         if encoding:
             account.notes.append(
                 f"{sheet.name} is not Unicode, and was read as {encoding}. That gives the classes "
                 f"{listed(names.number_names(file.label for file in files if file.label)[0], limit=20)}. "
-                "If they look wrong, save it as UTF-8."
+                "If they look wrong, save it as UTF-8, or set table-encoding."
             )
     return files, Rows(
         labels=[file.label for file in files],
@@ -98,7 +99,9 @@ def _image_column(sheet: Sheet, finder: ImageFinder, config: Config) -> str:
         )
         if len(fitting) > 1 and len(sheet.unnamed) < len(sheet.columns):  # row numbers fit numbered files too
             fitting = [name for name in fitting if name not in sheet.unnamed]
-        if len(fitting) != 1 and (ids := names.usual_column(fitting or sheet.columns, names.ID_COLUMNS)):
+        # Beside another column that fits, a plain `id` may only number the rows.
+        telling = [key for key in names.ID_COLUMNS if not fitting or key != "id"]
+        if len(fitting) != 1 and (ids := names.usual_column(fitting or sheet.columns, telling)):
             return ids
     if len(fitting) == 1:
         return fitting[0]
@@ -128,14 +131,14 @@ def _with_splits_of_folders(cells: Cells, paths: Sequence[Path], sheet: Sheet, a
     """A table that names no split may still list the images of a train and a test folder."""
     folders = {path.parent for path in paths}
     shared = len(Path(os.path.commonpath(folders)).parts)
-    named = {folder: next(filter(names.split_named, folder.parts[shared:]), "") for folder in folders}
-    splits = [names.split_named(named[path.parent]) for path in paths]
+    named = {folder: next(filter(names.split_of_folder, folder.parts[shared:]), "") for folder in folders}
+    splits = [names.split_of_folder(named[path.parent]) for path in paths]
     are_classes = all(names.split_named(label) for label, split in zip(cells.labels, splits, strict=True) if split)
     if TRAIN not in splits or set(splits) <= {TRAIN, None} or are_classes:
         return cells
     places = defaultdict(list)
     for name in sorted(set(named.values())):
-        places[names.split_named(name) or TRAIN].append(f"{sheet.name} where the folder is {name or 'another'}")
+        places[names.split_of_folder(name) or TRAIN].append(f"{sheet.name} where the folder is {name or 'another'}")
     account.notes.append(
         f"{sheet.name} has no split column, so the folders {listed(sorted(set(named.values()) - {''}))} of its images "
         "say the split. split-column = none turns that off."
@@ -143,13 +146,16 @@ def _with_splits_of_folders(cells: Cells, paths: Sequence[Path], sheet: Sheet, a
     return cells._replace(splits=[split or TRAIN for split in splits], places=places)
 
 
-def _distinct_files(sheets: Sequence[Sheet], paths: Sequence[Path], cells: Cells, account: Account) -> list[ImageFile]:
+def _distinct_files(
+    sheets: Sequence[Sheet], paths: Sequence[Path], cells: Cells, account: Account, missing_labels: str
+) -> list[ImageFile]:
     rows = ((sheet, row) for sheet in sheets for row in range(sheet.length))
-    clients = cells.clients or [""] * len(paths)
+    clients, marks = cells.clients or [""] * len(paths), names.folded_list(missing_labels)
     files: dict[tuple[Path, str], tuple[Sheet, int, ImageFile]] = {}
     for (sheet, row), path, label, split, client in zip(rows, paths, cells.labels, cells.splits, clients, strict=True):
         trains = split == TRAIN
-        label = _filled(sheet, row, label, "label", trains)
+        if not (marks and names.fold(label) in marks):
+            label = _filled(sheet, row, label, "label", trains)
         client = _filled(sheet, row, client, "client", trains and cells.clients is not None)
         file = ImageFile(path, _whole_number(label), split, _whole_number(client))
         key = path, file.client if trains else ""

@@ -11,7 +11,7 @@ from fedflower.base.errors import InputError, RunError
 from fedflower.base.text import counted
 from fedflower.config import Config
 from fedflower.config.catalogue import keys_where
-from fedflower.config.keys.data import AUTO_RANGE, FULL_RANGE
+from fedflower.config.keys.data import AUTO_RANGE, FULL_RANGE, NONE
 from fedflower.data import cache
 from fedflower.data.dataset import Dataset, fingerprint_of
 from fedflower.data.origins import Origin, find_origin
@@ -22,8 +22,15 @@ _LISTED_IMAGES = 50
 
 
 def with_stored_range(config: Config, info: Mapping[str, Any]) -> Config:
-    """The config that reads images as a stored run did. `info` is its run.json; older ones record no range."""
-    return config.replace(pixel_range=info.get("pixel_range", FULL_RANGE))
+    """The config that reads images as a stored run did. `info` is its run.json."""
+    if "pixel_range" in info:
+        return config.replace(pixel_range=info["pixel_range"])
+    # Runs that record no range were read without these keys, in the way that these values say.
+    return config.replace(
+        pixel_range=FULL_RANGE,
+        missing_labels=config.missing_labels or NONE,
+        table_encoding=config.table_encoding or "cp1252",
+    )
 
 
 def load_dataset(config: Config, is_part: bool = False) -> Dataset:

@@ -66,7 +66,13 @@ def says_unlabelled(name: str) -> bool:
 
 def is_placeholder(label: str) -> bool:
     """Whether it stands in for a hidden label, provided that no training image has it."""
-    return bool(_PLACEHOLDER.fullmatch(label.lower())) or (is_container(label) and split_named(label) != TRAIN)
+    holds_images = is_container(label) and split_named(label) != TRAIN
+    return holds_images or says_unlabelled(label) or bool(_PLACEHOLDER.fullmatch(label.lower()))
+
+
+def split_of_folder(name: str) -> str | None:
+    """Only where the name says nothing else, as `test`, `train_images` and `val2017` do."""
+    return splits.pop() if is_container(name) and len(splits := splits_in(name)) == 1 else None
 
 
 def listed(items: Iterable[object], limit: int = 10) -> str:
@@ -86,6 +92,10 @@ def fold(name: str) -> str:
     name = unicodedata.normalize("NFKC", tidy(name))
     name = name.rstrip(".") or name
     return name.casefold() if len(name) > 1 else name
+
+
+def folded_list(typed: str) -> set[str]:
+    return set(map(fold, typed.split(","))) - {""}
 
 
 def number_names(names: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int]]:

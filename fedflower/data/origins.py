@@ -79,8 +79,10 @@ def _folder_origin(listing: Listing, config: Config) -> Origin:
     stamp = stamp_of((os.path.join(root, *parts) for parts in images), listing.folders, beside)
 
     def read(_: Path) -> Source:
-        account = Account(taken={"unused tables": names.listed(table.name for table in beside)} if beside else {})
-        return assemble(read_folders(listing, config.partition == "natural", account), account, config)
+        account = Account()
+        _name_unused(beside, "The folders name the classes", account)
+        rows = read_folders(listing, config.partition == "natural", account, config.missing_labels)
+        return assemble(rows, account, config)
 
     return Origin(str(root), stamp, read)
 
@@ -109,8 +111,8 @@ def _table_origin(
 ) -> Origin:
     account = Account()
     files, rows = read_label_tables(tables, account, config)
-    if unused := [table.name for table in beside if table not in tables]:
-        account.take("unused tables", names.listed(unused))
+    used = names.listed(table.name for table in tables)
+    _name_unused([table for table in beside if table not in tables], f"The labels come from {used}", account)
     if listing:
         named = {os.path.normpath(file.path) for file in files}
         found = (os.path.join(listing.root, *parts) for parts in listing.ending_in(IMAGE_SUFFIXES))
@@ -118,3 +120,9 @@ def _table_origin(
             account.take("unused images", f"{len(unnamed):,} that no table names, such as {unnamed[0]}")
     stamp = stamp_of((file.path for file in files), [file[1:] for file in files], account)
     return Origin(str(listing.root if listing else path), stamp, lambda _: assemble(rows, account, config))
+
+
+def _name_unused(tables: Sequence[Path], instead: str, account: Account) -> None:
+    if unused := names.listed(table.name for table in tables):
+        account.take("unused tables", unused)
+        account.notes.append(f"{instead}, and nothing is read from {unused}. To read a table, set dataset to it.")

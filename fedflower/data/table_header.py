@@ -15,11 +15,13 @@ MAX_TABLE_BYTES = 2**30
 _SEARCHED_ROWS = 50
 
 
-def read_sheet(file: Path, split: str, finder: ImageFinder, account: Account) -> tuple[Sheet, str | None]:
+def read_sheet(
+    file: Path, split: str, finder: ImageFinder, account: Account, code_page: str
+) -> tuple[Sheet, str | None]:
     """The table, and its encoding unless that is Unicode."""
     if file.stat().st_size > MAX_TABLE_BYTES:
         raise InputError(f"{file} is larger than {MAX_TABLE_BYTES // 2**30} GiB, which is the limit. Use Parquet.")
-    table = read_table(file, lambda row: _is_header(row) or _names_image(row))
+    table = read_table(file, lambda row: _is_header(row) or _names_image(row), code_page)
     has_suffixes = any(_names_image(row) for row in table.rows if _is_wide(row))
     rows = [row for row in table.rows if not _is_comment(row, has_suffixes, finder)]
     header, body = _take_header(file, rows, has_suffixes, finder)

@@ -9,10 +9,12 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix, log_loss, recall_score
 
 from fedflower.analysis import evaluate, predict
+from fedflower.base import machine
 from fedflower.base.errors import InputError
 from fedflower.cli import evaluate as commands
 from fedflower.config import Config
 from fedflower.data import load_dataset
+from fedflower.data.loading import READING_KEYS
 from fedflower.models.stored import load_model
 from fedflower.training.scoring import fixed_sample
 from tests.support.stored_runs import as_inputs, invoke, save_model, write_run
@@ -171,8 +173,12 @@ def test_deep_images_are_scaled_as_the_runs_own_were(run, digits, logits, tmp_pa
     assert len({one.label for one in predict(run, tmp_path / "new")}) == 1
     assert "pixel-range = full" in evaluate(run, tmp_path / "new").notes[0]
     store(pixel_range="auto")
-    with pytest.raises(InputError, match="only 8-bit images"):
+    with pytest.raises(InputError, match=r"records no scaling.*--pixel-range"):
         predict(run, tmp_path / "new")
+    shown = invoke(commands.predict, run, tmp_path / "new", "--json", "--pixel-range", "1000,1255").stdout
+    assert [one["probabilities"] for one in json.loads(shown)] == [
+        pytest.approx(one.probabilities, abs=1e-5) for one in predictions
+    ]
     with pytest.raises(InputError, match="pixel-range"):
         evaluate(run, tmp_path / "new")
     store(pixel_range="0,900")
@@ -186,3 +192,18 @@ def test_another_sets_unlabelled_images_are_not_scored(run, digits, tmp_path):
     result = evaluate(run, tmp_path / "new")
     assert result.labels.tolist() == [3] * 5 + [8] * 5
     assert "Left out 5 of 15 rows" in result.notes[0] and "no labelled test split" in result.notes[1]
+    assert f"Note: {result.notes[0]}" in invoke(commands.evaluate, run, "--dataset", tmp_path / "new").stdout
+    assert json.loads((run / "evaluation/evaluation.json").read_text())["notes"] == list(result.notes)
+
+
+def test_help_names_every_reading_key():
+    shown = "".join(invoke(commands.evaluate, "--help").stdout.split())
+    assert f"read:{','.join(READING_KEYS)}." in shown
+
+
+def test_both_commands_set_the_process_up(run, digits, tmp_path):
+    save_images(tmp_path / "new", digits, {3: "3"})
+    for command, arguments in ((commands.evaluate, ["--json"]), (commands.predict, [tmp_path / "new"])):
+        torch.set_num_threads(machine.cores() + 1)
+        invoke(command, run, *arguments)
+        assert torch.get_num_threads() == machine.cores()

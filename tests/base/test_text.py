@@ -26,6 +26,8 @@ def test_the_shortest_files(text):
         (("café", "thé"), "cp1252"),
         (("Empfänger", "Straße"), "cp1252"),
         (("São Paulo", "Brasília"), "cp1252"),
+        (("niño", "pájaro"), "cp1252"),
+        (("età", "città"), "cp1252"),
         (("кошка", "собака"), "cp1251"),
         (("żółw", "łoś"), "cp1250"),
         (("γάτα", "σκύλος"), "cp1253"),
@@ -48,3 +50,9 @@ def test_the_encoding_is_named():
 def test_the_only_accent_may_lie_megabytes_into_the_file(word, encoding, rows_after):
     text = "img/12345.png,cat\n" * 200_000 + f"a.png,{word}\n" + "img/12345.png,cat\n" * rows_after
     assert decode_text(text.encode(encoding)).splitlines()[200_000] == f"a.png,{word}"
+
+
+def test_a_code_page_replaces_only_an_estimate():
+    assert decode("犬,猫".encode("shift_jis"), "shift_jis") == ("犬,猫", "shift_jis")
+    assert decode("犬,猫".encode(), "shift_jis").text == "犬,猫"
+    assert not decode(table("кошка").encode("cp1251"), "utf-8").is_unicode

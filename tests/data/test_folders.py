@@ -106,6 +106,7 @@ TRAINED = {0: "cat", 1: "dog"}
         (TRAINING + "test/Unlabelled/2.png test/dog/3.png", {3: "dog"}),
         ("cat/0.png dog/1.png test/2.png", None),
         ("cat/0.png dog/1.png test_images/2.png", None),
+        ("cat/0.png dog/1.png validation/2.png", None),
         ("cat/0.png dog/1.png unlabeled/2.png", None),
         ("train/cat/images/0.png train/dog/images/1.png val/images/2.png test/images/3.png", None),
         ("asl_train/asl_train/cat/0.png asl_train/asl_train/dog/1.png asl_test/asl_test/2.png", None),
@@ -126,6 +127,8 @@ def test_unlabelled_images_are_never_scored(root, paths, test):
         "seg_train/seg_train/cat/0.png seg_train/seg_train/dog/1.png seg_test/seg_test/dog/2.png seg_pred/3.png",
         "training_set/cat/0.png training_set/dog/1.png test_set/dog/2.png",
         "train/images/cat/0.png train/images/dog/1.png test/images/dog/2.png",
+        TRAINING + "eval/dog/2.png",
+        TRAINING + "dev/dog/2.png test/images/3.png",
         TRAINING + "test/dog/2.png copy/train/cat/3.png copy/test/dog/4.png",
         TRAINING + "val/dog/2.png latest/dog/3.png contest_val/dog/4.png",
     ],
@@ -135,10 +138,24 @@ def test_splits_as_archives_unpack(root, paths):
     assert contents(load(root)) == (TRAINED, {2: "dog"})
 
 
-@pytest.mark.parametrize("classes", ["valid invalid", "test_tube train_station flask", "latest contest", "0 1"])
+@pytest.mark.parametrize("classes", ["valid invalid", "test_tube train_station flask", "latest contest", "-1 0 1 2"])
 def test_a_class_is_not_a_split_for_a_part_of_its_name(root, classes):
     write_images(root, " ".join(f"{name}/1.png" for name in classes.split()))
     assert contents(load(root)) == (dict(enumerate(classes.split())), None)
+
+
+@pytest.mark.parametrize(("first", "second"), [("control", "test"), ("labelled", "unlabelled")])
+def test_one_of_only_two_folders_is_not_left_out_for_its_name(root, first, second):
+    write_images(root, f"{first}/0.png {second}/1.png")
+    with pytest.raises(InputError, match=f"'{second}' may be a class.*missing-labels"):
+        load(root)
+    assert contents(load(root, missing_labels="none")) == ({0: first, 1: second}, None)
+    assert contents(load(root, missing_labels=second)) == ({0: first}, None)
+
+
+def test_without_a_training_split_the_test_split_is_the_whole_set(root):
+    write_images(root, "test/cat/0.png test/dog/1.png val/cat/2.png")
+    assert contents(load(root)) == (TRAINED, None)
 
 
 def test_a_test_class_without_training_images_is_named(root):
@@ -164,6 +181,7 @@ def test_test_split_settles_which_images_are_scored(root):
     [
         ("train_images/1.png test_images/2.png", {}, "no images laid out"),
         ("pets_train/1.png pets_test/2.png", {}, "no images laid out"),
+        ("train_site/cat/1.png test_site/cat/2.png", {"partition": "natural"}, "CLIENT/CLASS/IMAGE"),
         ("a_train/x/1.png a_test/x/2.png b_train/x/3.png b_test/x/4.png", {"partition": "natural"}, "NAME/train"),
     ],
 )

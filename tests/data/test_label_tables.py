@@ -3,6 +3,8 @@
 import pytest
 
 from fedflower.base.errors import InputError
+from fedflower.config import Config
+from fedflower.data import load_dataset, with_stored_range
 from tests.support.data_sets import by_shade, contents, load, owners_by_shade, owners_of_test_images, write_images
 
 CLEAN = "file,label,client\np/1.png,café,x\np/2.png,dog,y\np/3.png,dog,y\n"
@@ -86,6 +88,8 @@ def load_table(root, text, images="0.png 1.png 2.png", **keys):
         ("file,label,set,stage / 0.png,cat,A,train / 1.png,dog,B,train / 2.png,cat,B,dev", SPLIT),
         ("file,label,split,old / 0.png,cat,train,test / 1.png,dog,train,train / 2.png,cat,test,train", SPLIT),
         ("file,label,fold / 0.png,cat,0 / 1.png,dog,1 / 2.png,cat,2", WHOLE),
+        ("Image,Id / 0.png,cat / 1.png,dog / 2.png,cat", WHOLE),
+        ("file,level_1 / 0.png,cat / 1.png,dog / 2.png,cat", WHOLE),
         ("id,animal / 0,cat / 1,dog / 2,cat", WHOLE),
         (",image_id,label / 0,2,cat / 1,0,cat / 2,1,dog", WHOLE),
         ("0,cat / 1,dog / 2,cat", WHOLE),
@@ -104,6 +108,9 @@ def test_columns_that_have_one_meaning(root, text, expected):
     [
         ("0.png,cat,a,x / 1.png,dog,a,y / 2.png,cat,b,x", "no header", {"label_column": "column 2"}, WHOLE),
         ("a,0.png,cat / a,1.png,dog / b,2.png,cat", "no header", {"label_column": "column 3"}, WHOLE),
+        ("0.png,224,cat / 1.png,224,dog / 2.png,224,cat", "no header", {"label_column": "column 3"}, WHOLE),
+        ("0.png,cat,False / 1.png,dog,False / 2.png,cat,True", "no header", {"label_column": "column 2"}, WHOLE),
+        ("id,scan,label / 0,2,cat / 1,0,cat / 2,1,dog", "'id', 'scan'", {"image_column": "scan"}, WHOLE),
         ("0.png,cat,tabby / 1.png,dog / 2.png,cat", "line 1 has a cell", {"label_column": "column 2"}, WHOLE),
         (
             "file,class,target / 0.png,cat,1 / 1.png,dog,1 / 2.png,cat,0",
@@ -120,7 +127,7 @@ def test_columns_that_have_one_meaning(root, text, expected):
         ("file,label,split / 0.png,cat,0 / 1.png,dog,0 / 2.png,cat,1", "split-column", {"split_column": "none"}, WHOLE),
         (
             "file,label,use / 0.png,cat,Training / 1.png,dog,Training / 2.png,cat,PublicTest",
-            "line 4.*'PublicTest'", {"split_column": "none"}, WHOLE,
+            "line 4.*'PublicTest'.*test-split", {"test_split": "PublicTest"}, SPLIT,
         ),
         (
             "image,mask,label / 0,1.png,cat / 1,2.png,dog / 2,0.png,cat",
@@ -214,6 +221,25 @@ def test_namesakes_need_image_folder(root):
         load(root / "t.csv", image_folder="scans")
 
 
+@pytest.mark.parametrize(("train", "test"), [("train_images", "test_images"), ("train2017", "val2017")])
+def test_folders_with_longer_names_say_the_split_too(root, train, test):
+    text = f"{train}/0.png,cat / {train}/1.png,dog / {test}/2.png,cat"
+    assert contents(load_table(root, text, f"{train}/0.png {train}/1.png {test}/2.png")) == SPLIT
+
+
+@pytest.mark.parametrize("mark", ["-1", "#N/A", "to do"])
+def test_missing_labels_leaves_marked_rows_out(root, mark):
+    dataset = load_table(root, f"file,label / 0.png,cat / 1.png,dog / 2.png,{mark}", missing_labels=f"x, {mark}")
+    assert (contents(dataset), dataset.reading.left_out) == ((SPLIT[0], None), {"marked as unlabelled": 1})
+
+
+def test_a_table_that_is_not_read_is_named(root):
+    write_images(root, "p1/0.png p2/1.png")
+    (root / "metadata.csv").write_text("file,label\np1/0.png,cat\np2/1.png,dog\n")
+    assert "nothing is read from 'metadata.csv'" in load(root).notes[0]
+    assert contents(load(root / "metadata.csv")) == (SPLIT[0], None)
+
+
 def test_folders_say_the_split_where_no_column_does(root):
     dataset = load_table(
         root, "train/0.png,cat / train/1.png,dog / test/2.png,cat", "train/0.png train/1.png test/2.png"
@@ -236,3 +262,20 @@ def test_an_encoding_other_than_unicode_is_named_with_the_classes(root, encoding
     assert "not Unicode" in dataset.notes[0] and all(name in dataset.notes[0] for name in classes)
     (root / "t.csv").write_bytes(text.encode())
     assert load(root).notes == ()
+
+
+def test_table_encoding_settles_the_estimate(root):
+    write_images(root, "0.png 1.png")
+    (root / "t.csv").write_bytes("file,label\n0.png,犬\n1.png,猫\n".encode("shift_jis"))
+    assert "table-encoding" in load(root).notes[0]
+    assert contents(load(root, table_encoding="shift_jis")) == ({0: "犬", 1: "猫"}, None)
+    for name in ("latin-99", "hex"):
+        with pytest.raises(InputError, match="not an encoding"):
+            load(root, table_encoding=name)
+
+
+def test_a_run_from_before_these_keys_finds_its_classes_again(root):
+    write_images(root, "0.png 1.png 2.png")
+    (root / "t.csv").write_bytes("file,label\n0.png,кошка\n1.png,-1\n2.png,unlabeled\n".encode("cp1251"))
+    dataset = load_dataset(with_stored_range(Config.parse({"dataset": str(root), "test-share": 0}), {}))
+    assert by_shade(dataset, dataset.train) == {0: "êîøêà", 1: "-1", 2: "unlabeled"}

@@ -146,13 +146,14 @@ def test_one_label_for_all_test_rows_is_refused(root):
     assert len(load(root, test_split="test").test) == 10
 
 
-def test_minus_one_is_a_class_only_on_a_scale_about_zero(root):
+def test_minus_one_may_be_a_class_or_no_label(root):
     write_parquet(root / "a.parquet", range(4), label=[-1, 1, -1, 1])
     assert set(load(root).classes) == {"-1", "1"}
     write_parquet(root / "a.parquet", range(4), label=[-1, 0, 1, 2])
-    with pytest.raises(InputError, match="row 0: no label"):
+    with pytest.raises(InputError, match=r"missing-labels = -1 .* missing-labels = none"):
         load(root)
-    assert load(root, skip_unreadable=True).classes == ("0", "1", "2")
+    assert contents(load(root, missing_labels=-1))[0] == {1: "0", 2: "1", 3: "2"}
+    assert contents(load(root, missing_labels="none"))[0] == {0: "-1", 1: "0", 2: "1", 3: "2"}
 
 
 def test_a_frame_with_its_index_and_partitioned_columns(root):

@@ -48,6 +48,11 @@ class DataKeys(Keys):
     split_column: str = _reading_key("", "Column that says train, test or val; empty finds it, and `none` takes none")
     image_folder: str = _reading_key("", "Folder of a label table's images, relative to the table; empty finds it")
     test_split: str = _reading_key("", "Split to score on; empty takes test, else val, and `none` holds out a share")
+    missing_labels: str = _reading_key(
+        "", "Labels that mark an image as unlabelled, such as -1; empty finds them, and `none` makes each a class",
+        is_list=True,
+    )  # fmt: skip
+    table_encoding: str = _reading_key("", "Encoding of a label table that is not Unicode; empty estimates it")
     pixel_range: str = key(
         AUTO_RANGE, "Values of 16-bit and float images that become black and white, as `LOW,HIGH`; `auto` measures "
         "them, and `full` is the pixel type's range", names=lambda: (AUTO_RANGE, FULL_RANGE), is_list=True,
@@ -64,6 +69,16 @@ class DataKeys(Keys):
     def _pixel_range_is_valid(self) -> Self:
         if self.pixel_range not in (AUTO_RANGE, FULL_RANGE):
             pixel_bounds(self.pixel_range)
+        return self
+
+    @model_validator(mode="after")
+    def _table_encoding_is_known(self) -> Self:
+        try:
+            b"text".decode(self.table_encoding or "ascii", errors="replace")
+        except (LookupError, ValueError):
+            raise ValueError(
+                f"table-encoding = {self.table_encoding!r} is not an encoding. Name one such as cp1250 or shift_jis."
+            ) from None
         return self
 
 
