@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import xxhash
 from flwr.app import Array, ArrayRecord
 
 Model = dict[str, np.ndarray]
@@ -24,6 +25,40 @@ def from_record(record: ArrayRecord) -> Model:
 
 def is_float(array: np.ndarray) -> bool:
     return array.dtype.kind == "f"
+
+
+def part_of(model: Model, part: str) -> Model:
+    """A message is named parts. The model's arrays have plain names, and those of any other part are "PART/NAME"."""
+    prefix = f"{part}/"
+    return {name.removeprefix(prefix): array for name, array in model.items() if name.startswith(prefix)}
+
+
+def with_part(model: Model, part: str, arrays: Model) -> Model:
+    others = {name: array for name, array in model.items() if not name.startswith(f"{part}/")}
+    return others | {f"{part}/{name}": array for name, array in arrays.items()}
+
+
+def without_parts(model: Model) -> Model:
+    return {name: array for name, array in model.items() if "/" not in name} or model
+
+
+def float_zeros(model: Model) -> Model:
+    return {name: np.zeros_like(array) for name, array in model.items() if is_float(array)}
+
+
+def model_bytes(model: Model) -> int:
+    return sum(array.nbytes for array in model.values())
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def checksum(model: Model) -> str:
+    digest = xxhash.xxh3_64()
+    for name in sorted(model):
+        digest.update(raw_bytes(model[name]).data)
+    return digest.hexdigest()
 
 
 def blocks(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
@@ -49,6 +84,17 @@ class Layout:
 
     def to_json(self) -> str:
         return json.dumps(self.entries)
+
+    def conform(self, model: Model) -> Model:
+        """`model` in this order and these types, since numpy's arithmetic often widens them. It copies only to cast."""
+        if stray := model.keys() ^ {name for name, _, _ in self.entries}:
+            raise ValueError(
+                f"the model must have the arrays {[name for name, _, _ in self.entries]}, but {min(stray)!r} differs"
+            )
+        for name, _, shape in self.entries:
+            if np.shape(model[name]) != shape:
+                raise ValueError(f"the array {name!r} must have shape {shape}, not {np.shape(model[name])}")
+        return {name: np.asarray(model[name], dtype) for name, dtype, _ in self.entries}
 
     @property
     def sizes(self) -> list[int]:

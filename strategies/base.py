@@ -1,9 +1,10 @@
 """What all strategies share: Flower's hooks over an Exchange, checkpoints, and a resumable `start`."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from logging import INFO
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -11,27 +12,50 @@ from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from .arrays import Layout, Model, from_record, to_record
+from fedflower.base.errors import InputError, RunError
+
+from .aggregators import Aggregator, Mean
+from .aggregators.base import Weighted
+from .arrays import Layout, Model, defect, from_record, to_record, with_part, without_parts
+from .codecs import Codec, NoCompression
+from .codecs.base import Compressor
 from .exchange import Exchange, Traffic, Update
 from .fleet import Fleet
-from .messages import pack_mixtures
-from .traits import Traits
+from .mailbox import decoded
+from .memory import Memory
+from .messages import SERVER, Encoded, pack_mixtures, record_bytes, slot_key, starting_model
+from .part import Part
+from .server_optimizers import ServerOptimizer
+from .traits import RoundCost, Setup, Traits
+from .turn import Turn
 from .windowed_grid import LazyMessages, WindowedGrid
 
+_MEMORY = "memory"
 
-class RoundStrategy(Strategy):
+
+class RoundStrategy(Strategy, Part):
     """A subclass says who trains (`select`), from what (`payload`), and what becomes of the models (`combine`).
 
-    Left as they are, the first two ask every client to train from one stored model.
+    Left as they are, the first two ask every client to train from one stored model. `client_turn` is the clients' side.
+    Attributes that a subclass changes as it runs are checkpointed, if they hold numbers, text, arrays or containers.
     """
 
-    name: ClassVar[str] = ""
-    label: ClassVar[str] = ""
     uses_graph: ClassVar[bool] = False
+    """It gets the config's topology, and models pass between neighbours."""
     samples_clients: ClassVar[bool] = False
     sequential: ClassVar[bool] = False
+    """Clients train one after another, under one schedule."""
     personalises: ClassVar[bool] = False
+    """Each client has a model of its own, and there is no true global one."""
     config_keys: ClassVar[tuple[str, ...] | None] = ()
+    """Which of the keys that strategies own it reads. None is any."""
+    client_turn: ClassVar[type[Turn]] = Turn
+
+    # Set up again by the constructor, by `restore` or in each round, so no checkpoint holds them.
+    _transient: ClassVar[frozenset[str]] = frozenset({
+        "fleet", "store", "layout", "training", "evaluation", "extra_metrics", "aggregator", "compressor", "options",
+        "structure", "bytes_received", "_latest", "_memories", "_unused_parts", "server_optimizer",
+    })  # fmt: skip
 
     layout: Layout
     training: Exchange
@@ -41,11 +65,61 @@ class RoundStrategy(Strategy):
         self.fleet = Fleet(fleet) if isinstance(fleet, int) else fleet
         self.store = self.fleet.store
         self.extra_metrics: dict[str, float] = {}
+        self.bytes_received: dict[int, Counter[int]] = {}
+        """The bytes that each client got in the last round, by sender."""
         self._latest: ArrayRecord | None = None
+        self.equip()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "from_config" in vars(cls) and "config_keys" not in vars(cls):
+            cls.config_keys = None  # it sees the whole config, and has not said what it reads
 
     @classmethod
     def traits(cls) -> Traits:
         return Traits(cls.label, cls.uses_graph, cls.samples_clients, cls.sequential, cls.personalises, cls.config_keys)
+
+    @classmethod
+    def usual_name(cls, settings: Mapping[str, Any]) -> tuple[str, tuple[str, ...]]:
+        """What papers call a built-in strategy with these settings, and the keys for which that name stands."""
+        return cls.label, ()
+
+    @classmethod
+    def from_config(cls, config: Any, setup: Setup) -> Self:
+        return cls(setup.fleet)
+
+    def equip(
+        self,
+        aggregator: Aggregator | None = None,
+        codec: Codec | None = None,
+        server_optimizer: ServerOptimizer | None = None,
+    ) -> None:
+        """Choose how models meet and travel. Call it before the first round, or before `restore`."""
+        self.aggregator, self.server_optimizer = aggregator or Mean(), server_optimizer or ServerOptimizer()
+        self.compressor = Compressor(codec) if codec and type(codec) is not NoCompression else None
+        self._memories = {name: Memory(part) for name, part in self.stateful_parts().items()}
+        self._memories["strategy"] = Memory(self, self._transient)
+        # A gossip client aggregates for itself.
+        self._unused_parts = set() if type(self.aggregator) is Mean or self.uses_graph else {"aggregator"}
+        self._unused_parts |= set() if self.server_optimizer.is_idle else {"server-optimizer"}
+
+    def stateful_parts(self) -> dict[str, object]:
+        """The objects whose attributes are checkpointed with the strategy's own."""
+        return {"aggregator": self.aggregator, "server-optimizer": self.server_optimizer}
+
+    def further_parts(self, model: Model) -> dict[str, Model]:
+        """What travels beside the first model, by name, such as a control variate of zeros."""
+        return {}
+
+    def with_further_parts(self, model: Model) -> Model:
+        for name, arrays in self.further_parts(without_parts(model)).items():
+            model = with_part(model, name, arrays)
+        return model
+
+    def round_cost(self, model_bytes: int) -> RoundCost:
+        """What a round will need, for planning."""
+        clients = len(self.select(1))
+        return RoundCost(clients, clients, 1.0, 2 * clients * model_bytes, model_bytes)
 
     def select(self, server_round: int) -> list[int]:
         return list(range(self.fleet.num_clients))
@@ -53,7 +127,7 @@ class RoundStrategy(Strategy):
     def payload(self, server_round: int, clients: list[int]) -> RecordDict:
         if self.fleet.shares_disk:
             only_row = np.zeros(1, dtype=int), np.ones(1)
-            return pack_mixtures([only_row] * len(clients), self.store.current, by_reference=True)
+            return pack_mixtures([only_row] * len(clients), self.store.current, by_reference=True, shared=True)
         assert self._latest is not None
         return RecordDict({"arrays": self._latest})
 
@@ -61,11 +135,35 @@ class RoundStrategy(Strategy):
     def combine(self, server_round: int, updates: Iterator[Update]) -> Model | None:
         """Use all updates, call `training.check_quorum()`, store the outcome, and return the model to evaluate."""
 
+    def aggregate_models(self, replies: Iterable[Weighted]) -> Model | None:
+        """Pass (client, model, weight) triples through the run's aggregator. None where no weight is above 0."""
+        self._unused_parts.discard("aggregator")
+        return self.aggregator.of_replies(replies, self.layout, self.store)
+
+    def next_model(self, aggregate: Model) -> Model:
+        """The aggregate, after the run's server optimizer has had its say."""
+        self._unused_parts.discard("server-optimizer")
+        if self.server_optimizer.is_idle:
+            return aggregate
+        return self.server_optimizer.step(self.store.current.read(0), aggregate)
+
+    def compression_reference(self, client: int) -> Model:
+        """The model from which a client's compressed reply is a change: by default, the one that it was sent."""
+        return starting_model(self.payload(self.training.server_round, [client]))
+
+    def payload_bytes(self, content: RecordDict, slot: int, client: int) -> Counter[int]:
+        """The bytes of a payload that one client gets, by sender. A model counts even if a shared disk carries it."""
+        return Counter(
+            {SERVER: record_bytes(content, slot) + self.layout.nbytes * (slot_key("mixture", slot) in content)}
+        )
+
     def traffic(self) -> Traffic:
-        """Of the last round. By default each client gets one model from the server and returns one."""
-        both_ways = 2 * self.layout.nbytes
-        total = both_ways * len(self.training.answered)
-        return Traffic(both_ways, both_ways, total, total)
+        """Of the last round, as measured on the messages of the clients that answered."""
+        uploads = self.training.uploads
+        moved = [self.bytes_received.get(client, Counter()).total() + size for client, size in uploads.items()]
+        return Traffic(
+            sum(moved) // max(1, len(moved)), max(moved, default=0), sum(moved), sum(moved), sum(uploads.values())
+        )
 
     def begin(self, model: Model) -> None:
         """Start every client from `model`."""
@@ -79,12 +177,29 @@ class RoundStrategy(Strategy):
 
     def snapshot(self) -> dict[str, Any]:
         """Flush the models to disk, and return the JSON that `restore` needs."""
-        return {"store": self.store.flush()}
+        arrays: Model = {}
+        saved = {name: memory.save(name, arrays) for name, memory in self._memories.items()}
+        self.store.files.pop(_MEMORY, None)
+        if arrays:
+            self.store.files[_MEMORY] = self.store.open_file()
+            self.store.files[_MEMORY].put(_MEMORY, arrays)
+        # A subclass with a snapshot of its own has taken charge of its attributes.
+        in_charge = {"strategy"} if not type(self).snapshot.__module__.startswith(f"{__package__}.") else set()
+        return {
+            "store": self.store.flush(),
+            "attributes": {name: stored for name, (stored, _) in saved.items()},
+            "unstored": [f"The {name} keeps {item}" for name in saved.keys() - in_charge for item in saved[name][1]],
+        }
 
     def restore(self, snapshot: dict[str, Any], layout: Layout) -> ArrayRecord:
         """Return to a snapshot. Pass the result to `start`, with the next round as `first_round`."""
+        if snapshot.get("unstored"):
+            raise InputError(f"The run cannot be resumed. {unstored_warning(snapshot)}")
         self.layout = layout
         self.store.restore(snapshot["store"])
+        arrays = self.store.files[_MEMORY].get(_MEMORY) if _MEMORY in self.store.files else {}
+        for name, stored in snapshot.get("attributes", {}).items():
+            self._memories[name].load(stored, arrays)
         self._latest = to_record(self.restored_model(snapshot))
         return self._latest
 
@@ -99,20 +214,61 @@ class RoundStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         if self.adopts(server_round, arrays):
-            self.begin(from_record(arrays))
-            self._latest = arrays
+            model = from_record(arrays)
+            self.begin(whole := self.with_further_parts(model) if self._latest is None else model)
+            self._latest = arrays if whole is model else to_record(whole)
         self.fleet.refresh(grid)
-        self.training = Exchange(self.fleet, server_round, MessageType.TRAIN, self.select(server_round))
-        return LazyMessages(self.training.messages(config, lambda clients: self.payload(server_round, clients)))
+        self.training = Exchange(self.fleet, server_round, MessageType.TRAIN, self._selection(server_round))
+        self.bytes_received = {}
+
+        def measured_payload(clients: list[int]) -> RecordDict:
+            content = self.payload(server_round, clients)
+            self.bytes_received |= {
+                client: self.payload_bytes(content, slot, client) for slot, client in enumerate(clients)
+            }
+            return content
+
+        return LazyMessages(self.training.messages(config, measured_payload))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         self.extra_metrics = {}
-        model = self.combine(server_round, self.training.updates(replies, self.layout))
+        updates = self.training.updates(replies, self.layout, self._decode_reply)
+        model = self.combine(server_round, updates)
+        for _ in updates:  # those that a subclass left unread have answered all the same
+            pass
+        self.training.check_quorum()
+        self.fleet.round_ended(self.training.failures, self.training.metrics)
         if model is not None:
-            self._latest = to_record(model)
+            if self._unused_parts:
+                raise RunError(f"{self.label} does not use the run's {min(self._unused_parts)}. Leave that key out.")
+            self._latest = to_record(self.layout.conform(model))
         return self._latest, MetricRecord({**self.training.mean_metrics(), **self.extra_metrics})
+
+    def _decode_reply(self, client: int, encoded: Encoded) -> Model:
+        return decoded(encoded, self.compression_reference(client), self.compressor)
+
+    def _settle_round(self, server_round: int, arrays: ArrayRecord) -> ArrayRecord:
+        """Make a round's result the stored model, whichever hook of a subclass had the last word on it."""
+        model = self.layout.conform(from_record(arrays))
+        if problem := defect(model, self.layout):
+            raise RunError(f"Round {server_round}: after {self.label} has combined the replies, there is {problem}.")
+        is_single = not (self.uses_graph or self.personalises) and len(self.store.current.checksums) == 1
+        if not is_single or self.store.current.layout != self.layout:
+            return arrays
+        if self.store.current.checksum(model) != self.store.current.checksums[0]:
+            self.store_single(server_round, model)
+        self._latest = to_record(model)
+        return self._latest
+
+    def _selection(self, server_round: int) -> list[int]:
+        chosen = [int(client) for client in self.select(server_round)]
+        if len(set(chosen)) < len(chosen) or not set(chosen) <= set(range(self.fleet.num_clients)):
+            raise RunError(
+                f"{self.label} must select distinct clients below {self.fleet.num_clients}, not {chosen[:20]}."
+            )
+        return chosen
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -164,7 +320,7 @@ class RoundStrategy(Strategy):
         for server_round in range(first_round, num_rounds + 1):
             messages = self.configure_train(server_round, result.arrays, train_config, grid)
             arrays, metrics = self.aggregate_train(server_round, grid.send_and_receive(messages, timeout=timeout))
-            result.arrays = arrays or result.arrays
+            result.arrays = self._settle_round(server_round, arrays or result.arrays)
             result.train_metrics_clientapp[server_round] = metrics or MetricRecord()
             messages = self.configure_evaluate(server_round, result.arrays, evaluate_config, grid)
             if metrics := self.aggregate_evaluate(server_round, grid.send_and_receive(messages, timeout=timeout)):
@@ -173,3 +329,10 @@ class RoundStrategy(Strategy):
             if on_round:
                 on_round(server_round, result)
         return result
+
+
+def unstored_warning(snapshot: dict[str, Any]) -> str:
+    return (
+        f"{snapshot['unstored'][0]}, which no checkpoint can hold. Keep such state as numpy arrays, numbers and "
+        "containers of them, or override `snapshot` and `restore`."
+    )

@@ -1,15 +1,24 @@
-"""Cyclic weight transfer: one model visits every client in order, and nothing is averaged. A cycle is a round."""
+"""Cyclic weight transfer: one model visits every client in order, and nothing is averaged. A cycle is a round.
+
+From "Distributed deep learning networks among institutions for medical imaging" (Chang et al.).
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from typing import Any, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
+from fedflower.base.errors import InputError
+
+from .aggregators import Mean
 from .arrays import Model, to_record
 from .base import RoundStrategy
+from .codecs import NoCompression
 from .exchange import Traffic, Update
 from .fleet import Fleet
+from .traits import RoundCost, Setup
 from .windowed_grid import LazyMessages
 
 
@@ -20,12 +29,34 @@ class CyclicTransfer(RoundStrategy):
     """
 
     name, label = "cyclic", "Cyclic"
-    sequential = True
+    sequential = exact_on_fast_path = True
+    config_keys = ()
+    _transient = RoundStrategy._transient | {"hop_timeout", "_travelling", "_grid", "_hops"}
 
     def __init__(self, fleet: Fleet | int, hop_timeout: float | None = 3600) -> None:
         super().__init__(fleet)
         self.hop_timeout = hop_timeout
         self._travelling: Model | None = None
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        if config.aggregator != Mean.name:
+            raise InputError(
+                f"Under {cls.label} transfer no models meet, so there is no aggregator. Leave that key out."
+            )
+        if config.compression != NoCompression.name:
+            raise InputError(
+                f"Under {cls.label} transfer a client has no recent model that a change could be sent from. "
+                "Set compression = none."
+            )
+
+    @classmethod
+    def from_config(cls, config: Any, setup: Setup) -> Self:
+        return cls(setup.fleet, config.round_timeout or None)
+
+    def round_cost(self, model_bytes: int) -> RoundCost:
+        clients = len(self.select(1))
+        return RoundCost(clients, 1, 1.0, clients * model_bytes, model_bytes)
 
     def payload(self, server_round: int, clients: list[int]) -> RecordDict:
         if self._travelling is None:
@@ -58,5 +89,5 @@ class CyclicTransfer(RoundStrategy):
         return model
 
     def traffic(self) -> Traffic:
-        size = self.layout.nbytes
-        return Traffic(2 * size, 2 * size, 0, size * len(self.training.answered))
+        size, total = self.layout.nbytes, sum(self.training.uploads.values())
+        return Traffic(2 * size, 2 * size, 0, total, total)

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
-from .arrays import Layout, Model, defect, from_record
+from .arrays import Layout, Model, defect, from_record, model_bytes
 from .fleet import Fleet
-from .messages import array_bytes, reply_file, slot_key
+from .messages import Encoded, array_bytes, encoded_reply, reply_file, slot_key
 
 EXAMPLES = "num-examples"
 DROPPED_OUT = "dropped out (simulated)"
+_SIMULATED_CRASH = "<class '"  # how Flower begins the reason when a Ray worker dies or raises
 
 
 class QuorumError(RuntimeError):
@@ -38,6 +39,7 @@ class Traffic:
     busiest_client: int
     server: int
     total: int  # each transfer once
+    uploaded: int | None = None  # by all clients, each message once
 
 
 class Exchange:
@@ -48,6 +50,8 @@ class Exchange:
         self.asked = list(asked)
         self.metrics: dict[int, dict[str, float]] = {}
         self.relayed_bytes = 0
+        self.uploads: dict[int, int] = {}
+        """The bytes of each accepted model, as it travelled."""
         dropouts = fleet.dropouts(server_round)
         self._reasons = {client: DROPPED_OUT for client in asked if client in dropouts}
         self._batches: dict[str, tuple[int, list[int]]] = {}
@@ -64,7 +68,7 @@ class Exchange:
         present = [client for client in self.asked if client not in self._reasons]
         for index, (node, clients) in enumerate(self.fleet.batches(present)):
             if node is None:
-                self._reasons.update(dict.fromkeys(clients, "offline"))
+                self._reasons.update({client: self.fleet.why_absent(client) for client in clients})
                 continue
             content = payload(clients)
             content["config"] = ConfigRecord({**config, "server-round": self.server_round, "clients": clients})
@@ -75,21 +79,29 @@ class Exchange:
             self.relayed_bytes += array_bytes(content)
             yield Message(content, node, self.message_type, group_id=group)
 
-    def updates(self, replies: Iterable[Message], layout: Layout) -> Iterator[Update]:
-        """The sound models among the replies, in client order."""
+    def updates(
+        self, replies: Iterable[Message], layout: Layout, decode: Callable[[int, Encoded], Model] | None = None
+    ) -> Iterator[Update]:
+        """The sound models among the replies, in client order. `decode` reads a client's compressed one."""
         for clients, content in self._contents(replies):
             file = reply_file(content, self.fleet.store.folder, layout) if self.fleet.shares_disk else None
             for slot, client, metrics in self._slots(clients, content):
                 try:
                     record = content.array_records.get(slot_key("arrays", slot))
-                    model = from_record(record) if record is not None else file.read(slot) if file else {}
+                    if (encoded := encoded_reply(content, slot)) and decode:
+                        model = decode(client, encoded)
+                    else:
+                        model = from_record(record) if record is not None else file.read(slot) if file else {}
                     problem = defect(model, layout)
-                except (OSError, ValueError, TypeError, EOFError) as error:
+                except OSError as error:
+                    self.fleet.host_failed(problem := f"unreadable model: {error}")
+                except (ValueError, TypeError, LookupError, EOFError) as error:
                     problem = f"unreadable model: {error}"
                 if problem:
                     self._reasons[client] = problem
                     continue
                 self.metrics[client] = metrics
+                self.uploads[client] = model_bytes(encoded.payload if encoded else model)
                 self.fleet.accept(self.server_round, client, model, content, slot)
                 yield Update(client, model, metrics.get(EXAMPLES, 1))
             if file:
@@ -112,11 +124,13 @@ class Exchange:
     def check_quorum(self) -> None:
         needed = math.ceil(self.fleet.quorum * len(self.asked) - 1e-9)
         if len(self.metrics) < needed:
-            common = Counter(self.failures.values()).most_common(3)
+            failures = self.failures
+            common = [reason for reason, _ in Counter(failures.values()).most_common(3)]
+            causes = (f"{why} ({self.fleet.describe([c for c in failures if failures[c] == why])})" for why in common)
             raise QuorumError(
                 f"Round {self.server_round}: {len(self.metrics)} of {len(self.asked)} clients answered, and the "
-                f"quorum is {needed}. Causes: " + "; ".join(f"{reason} ({count})" for reason, count in common) + ".",
-                common[0][0],
+                f"quorum is {needed}. Causes: {'; '.join(causes)}.",
+                common[0],
             )
 
     def _contents(self, replies: Iterable[Message]) -> Iterator[tuple[list[int], RecordDict]]:
@@ -126,6 +140,8 @@ class Exchange:
             _, clients = self._batches.pop(reply.metadata.group_id, (0, []))
             if reply.has_error():
                 self._reasons.update(dict.fromkeys(clients, _brief(reply.error.reason or f"error {reply.error.code}")))
+                if (reply.error.reason or "").startswith(_SIMULATED_CRASH):
+                    self.fleet.host_failed(f"a worker broke down: {_brief(reply.error.reason or '')}")
             else:
                 self.relayed_bytes += array_bytes(reply.content)
                 yield clients, reply.content
@@ -137,6 +153,8 @@ class Exchange:
             metrics = {name: value for name, value in record.items() if not isinstance(value, list)}
             if failure is not None:
                 self._reasons[client] = _brief(str(failure.get("reason")))
+                if failure.get("by-host"):
+                    self.fleet.host_failed(self._reasons[client])
             elif not all(map(math.isfinite, metrics.values())) or metrics.get(EXAMPLES, 0) < 0:
                 self._reasons[client] = "NaN, infinity or a negative count in the metrics"
             else:

@@ -1,7 +1,7 @@
 """The clients of a run, and the nodes that host them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +78,19 @@ class Fleet:
     def evaluations(self, server_round: int) -> list[str]:
         """What the clients score after this round: "global", "personalised", both or neither."""
         return ["global"] if self.evaluate_every and server_round % self.evaluate_every == 0 else []
+
+    def why_absent(self, client: int) -> str:
+        return "offline"
+
+    def describe(self, clients: Sequence[int]) -> str:
+        """Some clients, in a message."""
+        return str(len(clients))
+
+    def host_failed(self, cause: str) -> None:
+        """Hook: a machine has failed, and not a client's own work. Unless this raises, the client misses its turn."""
+
+    def round_ended(self, failures: Mapping[int, str], metrics: Mapping[int, Mapping[str, float]]) -> None:
+        """Hook: how a round's training went, for a fleet that adapts its batches."""
 
     def attach(self, content: RecordDict, slot: int, client: int) -> None:
         """Hook: add an app's own records for one client to a message."""

@@ -9,53 +9,130 @@ A client that misses a round keeps its last model. In the next round its neighbo
 add its weight to their own, so every row still sums to 1.
 """
 
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from flwr.app import ArrayRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
-from .arrays import Average, Model, squared_distance
+from fedflower.base.errors import InputError
+
+from .aggregators import Mean
+from .arrays import Average, Model, squared_distance, without_parts
 from .base import RoundStrategy
+from .choco import RELAY, ChangeRelay
+from .codecs import NoCompression
 from .exchange import Traffic, Update
 from .fleet import Fleet
-from .messages import Mixture, pack_mixtures
+from .graph import Graph
+from .messages import SERVER, Encoded, Mixture, has_neighbours, mixture_of, pack_mixtures, record_bytes
+from .traits import RoundCost, Setup
 
-
-class Graph(Protocol):
-    """What gossip needs of a topology; `fedflower.topologies` builds them."""
-
-    @property
-    def num_clients(self) -> int: ...
-
-    def row(self, client: int, server_round: int) -> Mixture: ...
-
-    def step_degrees(self, server_round: int) -> np.ndarray: ...
+# With a codec, leaving a neighbour out costs a resynchronisation, so a short absence is sat out.
+_PATIENCE_WITH_CODEC = 3
+_EITHER_NEIGHBOUR = -2  # as a sender: any neighbour, which gets as much in return
 
 
 class Gossip(RoundStrategy):
-    name, label = "gossip", "Gossip"
-    uses_graph = True
+    """DFedAvg, from "Decentralized Federated Averaging" (Sun, Li and Wang). `mixing_row` gives the weights."""
+
+    name, label = "gossip", "DFedAvg"
+    uses_graph = exact_on_fast_path = True
+    directed: ClassVar[bool] = False
+    """Whether a link may lead one way only, so that a client need not send as much as it receives."""
+    config_keys: ClassVar[tuple[str, ...] | None] = ()
+    _transient = RoundStrategy._transient | {"topology", "_change_relay", "_stale", "_rows", "_changes", "_degrees"}
 
     def __init__(self, topology: Graph, fleet: Fleet | None = None) -> None:
+        self._change_relay = ChangeRelay()
         super().__init__(fleet or topology.num_clients)
         if topology.num_clients != self.fleet.num_clients:
             raise ValueError(f"The graph has {topology.num_clients} nodes, for {self.fleet.num_clients} clients.")
         self.topology = topology
+        self._rounds_missed: dict[int, int] = {}
+        """For the clients that missed the last round, how many they have missed in a row."""
         self._stale = np.zeros(topology.num_clients, dtype=bool)
+        self._rows: dict[int, Mixture] = {}
+        self._degrees = 0, np.zeros(0)
+
+    @classmethod
+    def usual_name(cls, settings: Mapping[str, Any]) -> tuple[str, tuple[str, ...]]:
+        if cls is not Gossip:
+            return super().usual_name(settings)
+        if settings["local-rule"] == "sam":
+            return "DFedSAM-MGS" if settings.get("gossip-steps", 1) > 1 else "DFedSAM", ("local-rule",)
+        if settings["local-steps"] == 1:
+            return "D-PSGD", ("local-steps",)
+        return "DFedAvgM" if settings.get("momentum") else "DFedAvg", ()
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        if config.compression != NoCompression.name and config.aggregator != Mean.name:
+            raise InputError(
+                f"Under gossip, aggregator = {config.aggregator} needs each neighbour's model, and with compression a "
+                "client keeps only their sum. Choose one of the two."
+            )
+
+    @classmethod
+    def from_config(cls, config: Any, setup: Setup) -> Self:
+        assert setup.topology is not None
+        if config.compression != NoCompression.name and setup.topology.period > 1:
+            raise InputError(
+                f"topology = {config.topology} changes a client's neighbours in each step, so they would always need "
+                "whole models. Choose a fixed graph, or compression = none."
+            )
+        return cls(setup.topology, setup.fleet)
+
+    def stateful_parts(self) -> dict[str, object]:
+        return {"relay": self._change_relay}
+
+    def round_cost(self, model_bytes: int) -> RoundCost:
+        clients, degrees = len(self.select(1)), self.topology.step_degrees(1)
+        traffic, stored = clients * float(degrees.mean()) * model_bytes, self.fleet.num_clients * model_bytes
+        return RoundCost(clients, clients, float(degrees.mean()), traffic, stored, 1 + int(degrees.max()))
 
     def adopts(self, server_round: int, arrays: ArrayRecord) -> bool:
         return server_round == 1
 
     def begin(self, model: Model) -> None:
         super().begin(model)
-        self._stale[:] = False
+        self._stale[:], self._rounds_missed = False, {}
+
+    def mixing_row(self, client: int, server_round: int) -> Mixture:
+        """The clients whose models this one mixes, and their weights."""
+        sources, weights = self.topology.row(client, server_round)
+        left_out = self.is_left_out(sources) & (sources != client)
+        if not left_out.any():
+            return sources, weights
+        # As an entry of its own, so that workers can still share the sum of the others.
+        return np.append(sources[~left_out], client), np.append(weights[~left_out], weights[left_out].sum())
+
+    def is_left_out(self, sources: np.ndarray) -> np.ndarray:
+        """Which of these clients have a model that is too old to mix."""
+        if self.compressor is None:
+            return self._stale[sources]
+        return np.array(
+            [self._rounds_missed.get(source, 0) >= _PATIENCE_WITH_CODEC for source in sources.tolist()], dtype=bool
+        )
 
     def payload(self, server_round: int, clients: list[int]) -> RecordDict:
-        if self._all_alike:
+        if self._all_alike and not self.compressor:
             return super().payload(server_round, clients)
-        mixtures = [self._mixture(client, server_round) for client in clients]
-        return pack_mixtures(mixtures, self.store.current, self.fleet.shares_disk)
+        rows = {client: self._mixture(client, server_round) for client in clients}
+        if not self.compressor:
+            return pack_mixtures(list(rows.values()), self.store.current, self.fleet.shares_disk)
+        self._rows |= rows
+        first = (lambda: RoundStrategy.payload(self, server_round, clients)) if self._all_alike else None
+        return self._change_relay.pack(rows, self.store, self.fleet.shares_disk, first)
+
+    def compression_reference(self, client: int) -> Model:
+        return self.store.current.read(0 if self._all_alike else client)
+
+    def _decode_reply(self, client: int, encoded: Encoded) -> Model:
+        model = super()._decode_reply(client, encoded)
+        self._changes.put(str(client), encoded.payload)
+        return model
 
     def combine(self, server_round: int, updates: Iterator[Update]) -> Model | None:
         generation = self.store.open_generation(server_round, self.layout)
@@ -64,24 +141,56 @@ class Gossip(RoundStrategy):
             generation.write(update.client, update.model)
             average.add(update.model)
             # Distances to the first model give those to the mean in one pass, with no loss of precision.
-            origin = origin or {name: array.copy() for name, array in update.model.items()}
-            spread += squared_distance(update.model, origin)
+            origin = origin or {name: array.copy() for name, array in without_parts(update.model).items()}
+            spread += squared_distance(origin, update.model)
         self.training.check_quorum()
         if origin is None:
             return None
         self._stale[:] = False
-        for client in self.training.failures:
+        for client in set(range(self.fleet.num_clients)) - set(generation.checksums):
             self._stale[client] = True
-            generation.write(client, self.store.current.read(0 if self._all_alike else client))
+            generation.write(client, self.compression_reference(client))
         self.store.advance(generation)
         mean = average.result()
-        self.extra_metrics["consensus_distance"] = max(0.0, spread / average.weight - squared_distance(mean, origin))
+        self.extra_metrics["consensus_distance"] = max(0.0, spread / average.weight - squared_distance(origin, mean))
         return mean
 
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        self._changes = self.store.files["incoming"] = self.store.open_file()
+        try:
+            outcome = super().aggregate_train(server_round, replies)
+        finally:
+            del self.store.files["incoming"]
+        if uploads := self.training.uploads:
+            absent = (client for client in range(self.fleet.num_clients) if client not in uploads)
+            self._rounds_missed = {client: self._rounds_missed.get(client, 0) + 1 for client in absent}
+            if self.compressor:
+                self.store.files[RELAY] = self._changes
+                self._change_relay.round_ended({client: self._rows[client] for client in uploads}, dict(uploads))
+        return outcome
+
+    def payload_bytes(self, content: RecordDict, slot: int, client: int) -> Counter[int]:
+        size, server_round = self.layout.nbytes, self.training.server_round
+        if self.compressor:
+            return self._change_relay.downloads(content, slot, size)
+        further = Counter({SERVER: record_bytes(content, slot) - size * (mixture_of(content, slot) is None)})
+        usual = Gossip.mixing_row(self, client, server_round)
+        sources, _ = (mixture_of(content, slot) if has_neighbours(content, slot) else None) or usual
+        if np.array_equal(sources, usual[0]) and not self.directed:
+            # Peers would take the steps of multi-gossip one by one, and would not know who is missing.
+            return further + Counter({_EITHER_NEIGHBOUR: int(self._step_degrees(server_round)[client]) * size})
+        return further + Counter(dict.fromkeys(set(sources.tolist()) - {client}, size))
+
     def traffic(self) -> Traffic:
-        received = self.topology.step_degrees(self.training.server_round)[self.training.answered] * self.layout.nbytes
-        total = int(received.sum())
-        return Traffic(2 * total // max(1, len(received)), 2 * int(received.max(initial=0)), 0, total)
+        uploads, sent = self.training.uploads, Counter[int]()
+        received = {client: self.bytes_received.get(client, Counter()) for client in uploads}
+        for sizes in received.values():
+            sent.update(sizes)
+        moved = [sizes.total() + sizes[_EITHER_NEIGHBOUR] + sent[client] for client, sizes in received.items()]
+        per_client = (2 * sent.total() - sent[SERVER]) // max(1, len(moved))
+        return Traffic(per_client, max(moved, default=0), sent[SERVER], sent.total(), sum(uploads.values()))
 
     def snapshot(self) -> dict[str, Any]:
         return {**super().snapshot(), "stale": np.flatnonzero(self._stale).tolist()}
@@ -100,9 +209,10 @@ class Gossip(RoundStrategy):
         return len(self.store.current.checksums) == 1
 
     def _mixture(self, client: int, server_round: int) -> Mixture:
-        sources, weights = self.topology.row(client, server_round)
-        left_out = self._stale[sources] & (sources != client)
-        if not left_out.any():
-            return sources, weights
-        # As an entry of its own, so that workers can still share the sum of the others.
-        return np.append(sources[~left_out], client), np.append(weights[~left_out], weights[left_out].sum())
+        sources, weights = self.mixing_row(client, server_round)
+        return np.asarray(sources, dtype=np.int64), np.asarray(weights, dtype=np.float64)
+
+    def _step_degrees(self, server_round: int) -> np.ndarray:
+        if self._degrees[0] != server_round:
+            self._degrees = server_round, self.topology.step_degrees(server_round)
+        return self._degrees[1]

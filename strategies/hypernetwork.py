@@ -16,10 +16,13 @@ class Hypernetwork:
     num_layers: int
     num_clients: int
 
+    @staticmethod
+    def size(num_layers: int, num_clients: int) -> int:
+        return WIDTH + (DEPTH * WIDTH + num_layers * num_clients) * (WIDTH + 1)
+
     @classmethod
     def random(cls, num_layers: int, num_clients: int, rng: np.random.Generator) -> "Hypernetwork":
-        size = WIDTH + (DEPTH * WIDTH + num_layers * num_clients) * (WIDTH + 1)
-        network = cls(rng.uniform(-1, 1, size) / np.sqrt(WIDTH), num_layers, num_clients)
+        network = cls(rng.uniform(-1, 1, cls.size(num_layers, num_clients)) / np.sqrt(WIDTH), num_layers, num_clients)
         network.flat[:WIDTH] = rng.standard_normal(WIDTH)
         # Positive heads, so that every client starts with a share in every layer.
         heads = network._matrices()[-1]

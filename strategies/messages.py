@@ -8,21 +8,36 @@ A message serves one client or several, each in a slot. Slot 0 uses Flower's sto
     mixture.N    instead: which models slot N mixes, and their weights
     model.J      client J's model, by value; or
     store        the file that holds all models, for a node that shares the server's disk
+
+A reply has "metrics.N" for each slot, and its model as "arrays.N", in a file on the shared disk, or through a codec as
+"encoded.N". A client that failed has "failure.N" instead.
 """
 
 import math
 import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from .arrays import Layout, Model, from_record, to_record
-from .mixing import mix
+from .mixing import SumCache
+from .model_stack import Models
 from .store import ModelFile
 
 Mixture = tuple[np.ndarray, np.ndarray]
+
+SERVER = -1  # as a sender
+
+
+class Encoded(NamedTuple):
+    """A model's change from a reference, as a codec wrote it."""
+
+    payload: Model
+    reference_checksum: str
 
 
 def slot_key(name: str, slot: int) -> str:
@@ -34,35 +49,68 @@ def clients_of(content: RecordDict) -> list[int]:
     return cast(list[int], content.config_records["config"]["clients"])
 
 
-def pack_mixtures(mixtures: list[Mixture], models: ModelFile, by_reference: bool) -> RecordDict:
-    content = RecordDict()
-    for slot, (sources, weights) in enumerate(mixtures):
+def pack_mixtures(
+    mixtures: Sequence[Mixture] | Mapping[int, Mixture], models: ModelFile, by_reference: bool, shared: bool = False
+) -> RecordDict:
+    """`mixtures` go by slot. With `shared`, the one row of `models` is everybody's, and no neighbour's."""
+    content, by_slot = RecordDict(), mixtures if isinstance(mixtures, Mapping) else dict(enumerate(mixtures))
+    for slot, (sources, weights) in by_slot.items():
         content[slot_key("mixture", slot)] = ConfigRecord(
             {
                 "generation": models.path.name,
                 "sources": sources.astype("<i4").tobytes(),
                 "weights": weights.astype("<f8").tobytes(),
+                "shared": shared,
             }
         )
     if by_reference:
         content["store"] = ConfigRecord({"path": str(models.path), "layout": models.layout.to_json()})
     else:
-        for source in np.unique(np.concatenate([sources for sources, _ in mixtures])):
+        for source in np.unique(np.concatenate([sources for sources, _ in by_slot.values()])):
             content[f"model.{source}"] = to_record(models.read(int(source)))
     return content
 
 
+def mixture_of(content: RecordDict, slot: int) -> Mixture | None:
+    record = content.config_records.get(slot_key("mixture", slot))
+    if record is None:
+        return None
+    return np.frombuffer(cast(bytes, record["sources"]), "<i4"), np.frombuffer(cast(bytes, record["weights"]), "<f8")
+
+
+def has_neighbours(content: RecordDict, slot: int) -> bool:
+    record = content.config_records.get(slot_key("mixture", slot))
+    return record is not None and not record.get("shared")
+
+
 def starting_model(content: RecordDict, slot: int = 0) -> Model:
     """The model that a client trains from: the global one, or the mix of its neighbours' under gossip."""
-    mixture = content.config_records.get(slot_key("mixture", slot))
-    if mixture is None:
-        own = slot_key("arrays", slot)
-        return from_record(content.array_records[own if own in content else "arrays"])
-    sources = np.frombuffer(cast(bytes, mixture["sources"]), "<i4")
-    weights = np.frombuffer(cast(bytes, mixture["weights"]), "<f8")
-    if store := _store_of(content):
-        with store.block_reader() as read:
-            return mix(sources, weights, store.layout, read, str(mixture["generation"]))
+    if slot_key("mixture", slot) not in content:
+        return from_record(_own_record(content, slot))
+    return _mixed_models(content, slot, None).weighted_sum()
+
+
+def received_models(content: RecordDict, slot: int = 0, cache: SumCache | None = None) -> Models:
+    """The models in a slot's mixture. A model that all clients share counts as the client's own."""
+    if has_neighbours(content, slot):
+        return _mixed_models(content, slot, cache)
+    model = starting_model(content, slot)
+
+    def read(source: int, name: str, start: int, block: np.ndarray) -> None:
+        block[:] = model[name].reshape(-1)[start : start + len(block)]
+
+    own = np.array([clients_of(content)[slot]])
+    return Models(own, np.ones(1), Layout.of(model), lambda: nullcontext(read), lambda: model)
+
+
+def _own_record(content: RecordDict, slot: int) -> ArrayRecord:
+    own = slot_key("arrays", slot)
+    return content.array_records[own if own in content else "arrays"]
+
+
+def _mixed_models(content: RecordDict, slot: int, cache: SumCache | None) -> Models:
+    sources, weights = cast(Mixture, mixture_of(content, slot))
+    generation = str(content.config_records[slot_key("mixture", slot)]["generation"])
 
     def read_record(source: int, name: str, start: int, block: np.ndarray) -> None:
         # The elements end an Array's bytes. Decoding it would copy every neighbour's whole model.
@@ -70,9 +118,26 @@ def starting_model(content: RecordDict, slot: int = 0) -> Model:
         offset = len(array.data) - (math.prod(array.shape) - start) * block.itemsize
         block[:] = np.frombuffer(array.data, block.dtype, len(block), offset)
 
-    first = content.array_records[f"model.{sources[0]}"]
-    layout = Layout(tuple((name, array.dtype, tuple(array.shape)) for name, array in first.items()))
-    return mix(sources, weights, layout, read_record, str(mixture["generation"]))
+    def own_model() -> Model:
+        places = np.flatnonzero(sources == clients_of(content)[slot])
+        return models[places[0]] if len(places) else models.weighted_sum()
+
+    store = _store_of(content)
+    layout = store.layout if store else _layout_of(content.array_records[f"model.{sources[0]}"])
+    reader = store.block_reader if store else lambda: nullcontext(read_record)
+    models = Models(sources, weights, layout, reader, own_model, generation, cache)
+    return models
+
+
+def _layout_of(record: ArrayRecord) -> Layout:
+    return Layout(tuple((name, array.dtype, tuple(array.shape)) for name, array in record.items()))
+
+
+def record_bytes(content: RecordDict, slot: int) -> int:
+    """Of the arrays in a message that are meant for this slot, without its neighbours' models."""
+    kinds = {key.rpartition(".")[0] if key.rpartition(".")[2].isdecimal() else key for key in content.array_records}
+    own = (slot_key(kind, slot) if slot_key(kind, slot) in content else kind for kind in kinds - {"model", "change"})
+    return sum(_layout_of(content.array_records[key]).nbytes for key in own if key in content)
 
 
 class ReplyWriter:
@@ -83,16 +148,27 @@ class ReplyWriter:
         store = _store_of(request)
         self._file = store and ModelFile(store.path.with_name(f"reply-{uuid.uuid4().hex}.bin"), store.layout)
 
-    def add(self, slot: int, metrics: MetricRecord, model: Model | None = None) -> None:
-        if model is not None and self._file and Layout.of(model) == self._file.layout:
+    def add(self, slot: int, metrics: MetricRecord, model: Model | Encoded | None = None) -> None:
+        if isinstance(model, Encoded):
+            self.content[slot_key("encoded", slot)] = to_record(model.payload)
+            self.content[slot_key("reference", slot)] = ConfigRecord({"checksum": model.reference_checksum})
+        elif model is not None and self._file and Layout.of(model) == self._file.layout:
             self._file.write(slot, model)
             self.content["reply-file"] = ConfigRecord({"name": self._file.path.name})
         elif model is not None:
             self.content[slot_key("arrays", slot)] = to_record(model)
         self.content[slot_key("metrics", slot)] = metrics
 
-    def fail(self, slot: int, reason: str) -> None:
-        self.content[slot_key("failure", slot)] = ConfigRecord({"reason": reason})
+    def fail(self, slot: int, reason: str, by_host: bool = False) -> None:
+        """`by_host` says that the machine failed, as with a full disk, and not the client's own work."""
+        self.content[slot_key("failure", slot)] = ConfigRecord({"reason": reason, "by-host": by_host})
+
+
+def encoded_reply(content: RecordDict, slot: int) -> Encoded | None:
+    record = content.array_records.get(slot_key("encoded", slot))
+    if record is None:
+        return None
+    return Encoded(from_record(record), str(content.config_records[slot_key("reference", slot)]["checksum"]))
 
 
 def reply_file(content: RecordDict, folder: Path, layout: Layout) -> ModelFile | None:

@@ -1,6 +1,6 @@
-"""A client's side of gossip: the weighted sum of its neighbours' models.
+"""Weighted sums of stored models.
 
-Sums run in the order given, with plain additions and multiplications, so every machine gets the same bits.
+Sums run in the order given, with plain additions and multiplications, so every machine rounds them alike.
 """
 
 from collections.abc import Callable
@@ -12,19 +12,32 @@ from .arrays import BLOCK, Layout, Model, blocks, is_float
 BlockReader = Callable[[int, str, int, np.ndarray], None]
 """Fills its last argument with a source's flattened array of that name, from that element on."""
 
+SumCache = dict[tuple[str, bytes], Model]
+"""A worker's last long sum. On the full graph, all its clients need the same one."""
+
 _WORTH_KEEPING = 8  # models in a sum
 
-_kept_sum: dict[tuple[str, bytes], Model] = {}
 
-
-def mix(sources: np.ndarray, weights: np.ndarray, layout: Layout, read: BlockReader, generation: str) -> Model:
-    """Sum of weight * source; integer counters take the maximum. `generation` identifies the models."""
+def mix(
+    sources: np.ndarray,
+    weights: np.ndarray,
+    layout: Layout,
+    read: BlockReader,
+    generation: str,
+    cache: SumCache | None = None,
+) -> Model:
+    """Sum of weight * source; integer counters take the maximum. `generation` identifies the models in `cache`."""
     mixed: Model = {}
+    cache = {} if cache is None else cache
     # Rising sources of equal weight are summed first and scaled once. On a regular graph that is the whole row.
     starts = np.flatnonzero((np.diff(weights) != 0) | (np.diff(sources) <= 0)) + 1
     for run, run_weights in zip(np.split(sources, starts), np.split(weights, starts), strict=True):
-        weight = float(run_weights[0])
-        for name, total in _sum_of(run, layout, read, generation).items():
+        weight, key = float(run_weights[0]), (generation, run.tobytes())
+        sums = cache.get(key) or _sum_of(run, layout, read)
+        if len(run) >= _WORTH_KEEPING:
+            cache.clear()
+            cache[key] = sums
+        for name, total in sums.items():
             if name not in mixed:
                 mixed[name] = np.asarray(total * weight) if is_float(total) else total.copy()
             elif is_float(total):
@@ -35,11 +48,7 @@ def mix(sources: np.ndarray, weights: np.ndarray, layout: Layout, read: BlockRea
     return mixed
 
 
-def _sum_of(sources: np.ndarray, layout: Layout, read: BlockReader, generation: str) -> Model:
-    """A worker keeps its last long sum: on the full graph, all its clients need the same one."""
-    key = (generation, sources.tobytes())
-    if key in _kept_sum:
-        return _kept_sum[key]
+def _sum_of(sources: np.ndarray, layout: Layout, read: BlockReader) -> Model:
     first, *others = sources.tolist()
     total = {name: np.empty(shape, dtype) for name, dtype, shape in layout.entries}
     for name, array in total.items():
@@ -50,7 +59,4 @@ def _sum_of(sources: np.ndarray, layout: Layout, read: BlockReader, generation: 
             for source in others:
                 read(source, name, index * BLOCK, addend)
                 accumulate(block, addend, out=block)
-    if len(sources) >= _WORTH_KEEPING:
-        _kept_sum.clear()
-        _kept_sum[key] = total
     return total

@@ -2,25 +2,30 @@
 
     x_i[l] = sum_j alpha_i[l, j] w_j[l]     w_i = train(x_i)     psi_i += lr (dx_i/dpsi_i)^T (w_i - x_i)
 
-There is no global model; the mean of all w_j stands in for one.
+There is no global model; the mean of all w_j stands in for one. From "Layer-wised Model Aggregation for
+Personalized Federated Learning" (Ma et al.).
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 from flwr.app import ArrayRecord, RecordDict
 
+from fedflower.base.errors import InputError
+
+from .aggregators import Mean
 from .arrays import Average, Layout, Model, to_record
 from .exchange import Update
 from .fedavg import SamplingStrategy
 from .fleet import HYPERNETWORK, Fleet
 from .hypernetwork import Hypernetwork
 from .messages import slot_key
+from .part import Span
+from .traits import RoundCost, Setup
 
 _PSI = "pfedla.hypernetwork"
-
-Span = tuple[str, slice]
 
 
 class PFedLA(SamplingStrategy):
@@ -30,8 +35,9 @@ class PFedLA(SamplingStrategy):
     """
 
     name, label = "pfedla", "pFedLA"
-    personalises = True
+    personalises = exact_on_fast_path = True
     config_keys = ("fraction-train", "clients-per-round", "pfedla-learning-rate")
+    _transient = SamplingStrategy._transient | {"_layers"}
 
     def __init__(
         self,
@@ -44,6 +50,21 @@ class PFedLA(SamplingStrategy):
         super().__init__(fleet, fraction_train, clients_per_round)
         self.learning_rate = learning_rate
         self._layers = layers
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        if config.aggregator != Mean.name:
+            raise InputError(f"{cls.label} learns how to weigh the models itself, so it takes no aggregator.")
+
+    @classmethod
+    def from_config(cls, config: Any, setup: Setup) -> Self:
+        sampling = config.fraction_train, config.clients_per_round
+        return cls(setup.fleet, *sampling, config.pfedla_learning_rate, setup.structure.layers)
+
+    def round_cost(self, model_bytes: int) -> RoundCost:
+        clients = self.fleet.num_clients
+        row = model_bytes + 8 * Hypernetwork.size(len(self._layers or ()), clients)
+        return replace(super().round_cost(model_bytes), stored_bytes=clients * row)
 
     @property
     def layers(self) -> Sequence[Span]:

@@ -12,14 +12,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from .arrays import Layout, Model
+from .array_file import ArrayFile, DamagedStoreError
+from .arrays import Layout, Model, raw_bytes
 from .mixing import BlockReader
 
 _ALIGNMENT = 64
-
-
-class DamagedStoreError(ValueError):
-    """A stored generation is missing, or differs from what was written."""
 
 
 class ModelFile:
@@ -33,11 +30,11 @@ class ModelFile:
         self._row_bytes = max(sum(padded), _ALIGNMENT)
 
     def write(self, row: int, model: Model) -> None:
-        start = row * self._row_bytes
+        start, model = row * self._row_bytes, self.layout.conform(model)
         with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             for (name, _, _), offset in zip(self.layout.entries, self._offsets, strict=True):
                 file.seek(start + offset)
-                file.write(_raw(model[name]).data)
+                file.write(raw_bytes(model[name]).data)
             if file.seek(0, os.SEEK_END) < start + self._row_bytes:
                 file.truncate(start + self._row_bytes)
 
@@ -80,8 +77,8 @@ class Generation(ModelFile):
 
     def checksum(self, model: Model) -> str:
         digest = xxhash.xxh3_64()
-        for name, _, _ in self.layout.entries:
-            digest.update(_raw(model[name]).data)
+        for array in self.layout.conform(model).values():
+            digest.update(raw_bytes(array).data)
         return digest.hexdigest()
 
 
@@ -95,7 +92,9 @@ class ModelStore:
             self._temporary = tempfile.TemporaryDirectory(prefix="fedflower-store-")
             folder = Path(self._temporary.name)
         self.folder = folder.resolve()
-        self._pinned: Path | None = None
+        self.files: dict[str, ArrayFile] = {}
+        """What belongs to the current generation beside its models."""
+        self._pinned: set[Path] = set()
         self._unfinished: Path | None = None
 
     def open_generation(self, server_round: int, layout: Layout) -> Generation:
@@ -104,20 +103,26 @@ class ModelStore:
         self._unfinished = self.folder / f"round-{server_round}-{uuid.uuid4().hex[:8]}.bin"
         return Generation(self._unfinished, layout)
 
+    def open_file(self) -> ArrayFile:
+        """It lasts while it stands in `files`."""
+        return ArrayFile(self.folder / f"arrays-{uuid.uuid4().hex[:8]}.bin")
+
     def advance(self, generation: Generation) -> None:
         self.current, self._unfinished = generation, None
         self.prune()
 
     def flush(self) -> dict[str, Any]:
         """Make the current generation durable, and describe it for `restore`."""
-        with open(self.current.path, "rb") as file:
-            os.fsync(file.fileno())
+        for path in self._current_paths():
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
         checksums = [self.current.checksums[row] for row in range(len(self.current.checksums))]
-        return {"file": self.current.path.name, "layout": self.current.layout.to_json(), "checksums": checksums}
+        models = {"file": self.current.path.name, "layout": self.current.layout.to_json(), "checksums": checksums}
+        return {**models, "files": {name: [file.path.name, dict(file.index)] for name, file in self.files.items()}}
 
     def pin(self) -> None:
         """Call once the description from `flush` is safely stored: it releases the checkpoint before."""
-        self._pinned = self.current.path
+        self._pinned = self._current_paths()
         self.prune()
 
     def restore(self, description: dict[str, Any]) -> None:
@@ -131,19 +136,27 @@ class ModelStore:
                 raise DamagedStoreError(f"{generation.path} cannot be read: {error}") from None
             if not intact:
                 raise DamagedStoreError(f"{generation.path}: model {row} differs from what was written")
-        self.current, self._pinned = generation, generation.path
+        files = description.get("files", {})
+        self.files = {name: ArrayFile(self.folder / Path(file).name, index) for name, (file, index) in files.items()}
+        for file in self.files.values():
+            for key in file.index:
+                file.get(key)
+        self.current = generation
+        self._pinned = self._current_paths()
 
     def discard_unfinished(self) -> None:
         """Free the space of a round that broke off. Whatever a checkpoint could name stays."""
         if self._unfinished:
             self._unfinished.unlink(missing_ok=True)
+        for file in self.folder.glob("reply-*.bin"):
+            file.unlink(missing_ok=True)
 
     def prune(self) -> None:
         """Delete all but the current and the pinned generation, half-written ones and stray replies too."""
-        for file in [*self.folder.glob("round-*.bin"), *self.folder.glob("reply-*.bin")]:
-            if file not in (self.current.path, self._pinned):
+        needed = self._current_paths() | self._pinned
+        for kind in ("round", "reply", "spool", "arrays"):
+            for file in set(self.folder.glob(f"{kind}-*.bin")) - needed:
                 file.unlink(missing_ok=True)
 
-
-def _raw(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    def _current_paths(self) -> set[Path]:
+        return {self.current.path, *(file.path for file in self.files.values())}

@@ -1,7 +1,13 @@
 """What a strategy declares of itself, so that no other code needs to know its name."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from .fleet import Fleet
+from .part import Structure
+
+if TYPE_CHECKING:
+    from .graph import Graph
 
 
 @dataclass(frozen=True)
@@ -23,3 +29,27 @@ class Traits:
     def is_centralized(self) -> bool:
         """A server samples clients, and keeps one model for all."""
         return self.samples_clients and not (self.uses_graph or self.personalises)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a strategy needs to build itself, beside the config."""
+
+    fleet: Fleet
+    topology: "Graph | None"
+    structure: Structure
+
+
+@dataclass(frozen=True)
+class RoundCost:
+    """What one round needs, before any compression."""
+
+    clients: int
+    clients_at_once: int
+    models_received: float
+    """By a client that takes part, on average."""
+    traffic_bytes: float
+    """Each transfer once."""
+    stored_bytes: int
+    """On the server's disk."""
+    most_models_received: int = 1

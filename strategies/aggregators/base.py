@@ -1,0 +1,85 @@
+"""How several models become one. The same class serves FedAvg's server and a gossip client."""
+
+import uuid
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fedflower.base.errors import InputError
+
+from ..arrays import Average, Layout, Model, is_float
+from ..model_stack import Models
+from ..part import Configurable
+from ..store import ModelFile, ModelStore
+
+Weighted = tuple[int, Model, float]
+"""A client, its model and its weight."""
+
+
+class Aggregator(Configurable):
+    """Override `combine` for a rule that treats each position by itself, or `aggregate` for one that needs more."""
+
+    def combine(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """One row from `values`, which has a row per model. The `weights` of the models sum to 1."""
+        return weights @ values
+
+    def aggregate(self, models: Models) -> Model:
+        result = {name: np.empty(shape, dtype) for name, dtype, shape in models.layout.entries}
+        for name, span, values in models.blocks():
+            combined = self.combine(values, models.weights) if is_float(values) else values.max(axis=0)
+            if np.shape(combined) != values.shape[1:]:
+                raise ValueError(f"{self.label}.combine must return shape {values.shape[1:]}, not {np.shape(combined)}")
+            result[name].reshape(-1)[span] = combined
+        return result
+
+    def of_neighbours(self, models: Models) -> Model:
+        return models.layout.conform(self.aggregate(models.merged()))
+
+    def of_replies(self, replies: Iterable[Weighted], layout: Layout, store: ModelStore) -> Model | None:
+        """None without replies. They wait in a file, so memory does not grow with their number."""
+        file, weights = ModelFile(store.folder / f"spool-{uuid.uuid4().hex}.bin", layout), {}
+        try:
+            for client, model, weight in replies:
+                if weight:
+                    file.write(client, model)
+                    weights[client] = weight
+            if not weights:
+                return None
+            shares = np.array(list(weights.values())) / sum(weights.values())
+            models = Models(np.array(list(weights)), shares, layout, file.block_reader, lambda: store.current.read(0))
+            return layout.conform(self.aggregate(models))
+        finally:
+            file.path.unlink(missing_ok=True)
+
+
+class Mean(Aggregator):
+    """The weighted mean. Alone among the aggregators it needs each model only once, so nothing waits in a file."""
+
+    name = "mean"
+    exact_on_fast_path = True
+
+    def of_neighbours(self, models: Models) -> Model:
+        return models.weighted_sum() if type(self) is Mean else super().of_neighbours(models)
+
+    def of_replies(self, replies: Iterable[Weighted], layout: Layout, store: ModelStore) -> Model | None:
+        if type(self) is not Mean:
+            return super().of_replies(replies, layout, store)
+        average = Average()
+        for _, model, weight in replies:
+            average.add(model, weight)
+        return average.result() if average.weight else None
+
+
+class UnweightedAggregator(Aggregator):
+    """Every model counts once, so that no client can claim a larger say."""
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        if config.weighting != "uniform" and "weighting" not in config.unread_keys():
+            raise InputError(f"aggregator = {config.aggregator} counts every model once. Set weighting = uniform.")
+
+
+def faulty_count(share: float, models: int) -> int:
+    """Rounded down, but at least 1 among three or more: on a ring, 0 would give no protection at all."""
+    return min(max(int(share * models + 1e-9), share > 0), (models - 1) // 2)

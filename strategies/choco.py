@@ -1,0 +1,149 @@
+"""Gossip with a codec: CHOCO-SGD (Koloskova, Stich and Jaggi 2019), in its form that needs three models per client.
+
+    x_i = w_i + step * (sum_j a_ij p_j - p_i)      w_i = train(x_i)      q_i = encode(w_i - p_i)      p_i += decode(q_i)
+
+p_i is the client's public model, which is all that the server and the neighbours know of it. The client keeps w_i, p_i
+and the sum over its neighbours, which it updates from their q_j. When it has missed a round, or its neighbours have
+changed, that sum is out of step, and it gets their public models whole.
+
+    relay.N      slot N's row of the matrix, and how its sum is to be renewed
+    change.J     client J's last q_j, by value; or
+    changes      where those lie, for a node that shares the server's disk
+    own.N        slot N's public model, if it has yet to keep one
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from flwr.app import ConfigRecord, RecordDict
+
+from .array_file import ArrayFile
+from .arrays import Layout, Model, checksum, from_record, is_float, part_of, to_record
+from .codecs.base import change_between, changed
+from .mailbox import Mailbox
+from .messages import SERVER, Encoded, Mixture, pack_mixtures, slot_key, starting_model
+from .model_stack import Models
+from .store import ModelStore
+
+RELAY = "relay"
+_ALIKE, _CHANGES, _WHOLE = "alike", "changes", "whole"
+
+
+class ChangeRelay:
+    """The server's side. It passes each client's last change on to the neighbours that are in step."""
+
+    def __init__(self) -> None:
+        self.rows: dict[int, str] = {}
+        """For each client that has ever answered, the row that its sum follows; empty where that is out of date."""
+        self.sizes: dict[int, int] = {}
+        """The bytes of each client's last change."""
+
+    def pack(
+        self, rows: dict[int, Mixture], store: ModelStore, by_reference: bool, first: Callable[[], RecordDict] | None
+    ) -> RecordDict:
+        """`first` gives the model that all clients have, until a round has finished."""
+        content, changes = first() if first else RecordDict(), store.files.get(RELAY)
+        whole, wanted = dict[int, Mixture](), set[int]()
+        for slot, (client, row) in enumerate(rows.items()):
+            (sources, weights), own_weight = _others(client, row), float(row[1][row[0] == client].sum())
+            renewal = _ALIKE if first else _CHANGES if self.rows.get(client) == _identity(client, row) else _WHOLE
+            facts = {"sources": sources.tolist(), "weights": weights.tolist(), "own-weight": own_weight}
+            content[slot_key(RELAY, slot)] = ConfigRecord({**facts, "renewal": renewal})
+            if renewal == _CHANGES:
+                wanted |= self.sizes.keys() & sources.tolist()
+            elif renewal == _WHOLE:
+                whole |= {slot: (sources, weights)} if len(sources) else {}
+                if client not in self.rows:
+                    content[slot_key("own", slot)] = to_record(store.current.read(client))
+        content.update(pack_mixtures(whole, store.current, by_reference) if whole else {})
+        if changes and by_reference:
+            places = {str(source): changes.index[str(source)] for source in wanted}
+            content["changes"] = ConfigRecord({"path": str(changes.path), **places})
+        elif changes:
+            content.update({f"change.{source}": to_record(changes.get(str(source))) for source in wanted})
+        return content
+
+    def downloads(self, content: RecordDict, slot: int, model_size: int) -> Counter[int]:
+        """The bytes that a slot gets, by sender."""
+        record = cast(dict[str, Any], content.config_records[slot_key(RELAY, slot)])
+        if record["renewal"] == _CHANGES:
+            return Counter({source: self.sizes.get(source, 0) for source in record["sources"]})
+        sources = record["sources"] if record["renewal"] == _WHOLE else []
+        first_model = record["renewal"] == _ALIKE or slot_key("own", slot) in content
+        return Counter(dict.fromkeys([*sources, *[SERVER] * first_model], model_size))
+
+    def round_ended(self, rows: dict[int, Mixture], sizes: dict[int, int]) -> None:
+        """`rows` are those by which the clients that answered have mixed."""
+        self.rows = dict.fromkeys(self.rows, "") | {client: _identity(client, row) for client, row in rows.items()}
+        self.sizes = sizes
+
+
+class ChocoMailbox(Mailbox):
+    """The client's side."""
+
+    def neighbours(self) -> Models:
+        raise TypeError(
+            "With compression, a client has only the sum of its neighbours' models. Set compression = none."
+        )
+
+    def receive(self) -> Model:
+        assert self.compressor is not None
+        record = cast(dict[str, Any], self.content.config_records[slot_key(RELAY, self.slot)])
+        public = part_of(self.state, "public")
+        if record["renewal"] == _ALIKE:
+            public = starting_model(self.content, self.slot)
+        elif not public:
+            public = from_record(self.content.array_records[slot_key("own", self.slot)])
+        others, own = self._sum_of_others(record, public), part_of(self.state, "own") or public
+        self.keep("public", public)
+        self.keep("others", others)
+        self._received, step, given_away = {}, self.compressor.codec.consensus_step, 1 - record["own-weight"]
+        for name, array in own.items():
+            if is_float(array):
+                self._received[name] = np.asarray(array + step * (others[name] - given_away * public[name]))
+            else:
+                self._received[name] = np.asarray(np.maximum(array, others[name]))
+        return self._received
+
+    def send(self, model: Model, rng: np.random.Generator) -> Model | Encoded:
+        if not hasattr(self, "_received"):
+            self.receive()  # the sum must follow every round, even where the method ignores it
+        public = part_of(self.state, "public")
+        model = {name: array.copy() for name, array in Layout.of(public).conform(model).items()}
+        encoded, arrived = self.encode(change_between(model, public), public, rng)
+        self.keep("own", model)
+        self.keep("public", changed(public, arrived))
+        return encoded
+
+    def _sum_of_others(self, record: dict[str, Any], public: Model) -> Model:
+        assert self.compressor is not None
+        if record["renewal"] == _ALIKE or not record["sources"]:
+            return {name: np.asarray(a * sum(record["weights"])) if is_float(a) else a for name, a in public.items()}
+        if record["renewal"] == _WHOLE:
+            return starting_model(self.content, self.slot)
+        total = {name: array.copy() for name, array in part_of(self.state, "others").items()}
+        for source, weight in zip(record["sources"], record["weights"], strict=True):
+            payload = self._change_of(source)
+            for name, array in self.compressor.decode(payload, public).items() if payload else ():
+                total[name] = np.asarray(
+                    total[name] + weight * array if is_float(array) else np.maximum(total[name], array)
+                )
+        return total
+
+    def _change_of(self, source: int) -> Model | None:
+        """None for a neighbour that missed the last round."""
+        if (record := self.content.array_records.get(f"change.{source}")) is not None:
+            return from_record(record)
+        places = cast(dict[str, str], self.content.config_records.get("changes", {}))
+        return ArrayFile(Path(places["path"]), places).get(str(source)) if str(source) in places else None
+
+
+def _others(client: int, row: Mixture) -> Mixture:
+    return row[0][row[0] != client], row[1][row[0] != client]
+
+
+def _identity(client: int, row: Mixture) -> str:
+    return checksum(dict(zip("ab", _others(client, row), strict=True)))

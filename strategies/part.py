@@ -1,0 +1,62 @@
+"""What strategies, aggregators, codecs and server optimizers have in common."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+Span = tuple[str, slice]
+"""An array's name, and a slice of the flattened array."""
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What an app knows about the numbers in its model. Positions count within the flattened array `array`."""
+
+    layers: Sequence[Span] = ()
+    array: str = ""
+    statistics: slice = field(default_factory=lambda: slice(0, 0))
+    """Running statistics, such as BatchNorm's. A variance must stay positive, so only average these."""
+    dormant: Sequence[int] = ()
+    """On the fast path, each of these numbers stands for many weights that no image reaches."""
+
+    def statistics_in(self, name: str) -> slice:
+        return self.statistics if name.rpartition("/")[2] == self.array else slice(0, 0)
+
+    def untrained_in(self, name: str) -> np.ndarray:
+        """The positions that get no gradient: dormant weights and running statistics."""
+        if name.rpartition("/")[2] != self.array:
+            return np.zeros(0, dtype=np.int64)
+        return np.concatenate([self.dormant, np.arange(self.statistics.start, self.statistics.stop)]).astype(np.int64)
+
+
+class Part:
+    """One replaceable step of a round."""
+
+    name: ClassVar[str] = ""
+    """What a config calls a built-in part."""
+    label: ClassVar[str] = ""
+    """Its name in reports; the name of the class unless it says otherwise."""
+    exact_on_fast_path: ClassVar[bool] = False
+    """Whether weights that get no gradient stay a multiple of their first values. Each class must say so itself."""
+
+    options: str = ""
+    """The free text of `strategy-options`, `aggregator-options` or `compression-options`."""
+    structure = Structure()
+
+    def __init_subclass__(cls) -> None:
+        # What is true of a parent need not be true of its child, so these are never inherited.
+        for attribute, value in (("name", ""), ("label", cls.__name__), ("exact_on_fast_path", False)):
+            if attribute not in vars(cls):
+                setattr(cls, attribute, value)
+
+    @classmethod
+    def check(cls, config: Any) -> None:
+        """Raise InputError, before any training, where the part cannot work with this config."""
+
+
+class Configurable(Part):
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        return cls()

@@ -1,0 +1,65 @@
+"""A strategy's code on the client."""
+
+from typing import Any, ClassVar
+
+from fedflower.base.errors import InputError
+
+from .arrays import Model
+from .mailbox import Mailbox
+from .messages import clients_of
+from .model_stack import Models
+from .part import Structure
+
+
+class Turn:
+    """What one client does in one round, before and after it trains. A strategy names its subclass as `client_turn`.
+
+    A model is a dict of numpy arrays. In fedflower, "weights" holds all its floats as one vector, and each further
+    part that the strategy sends is there as "PART/weights". `state` maps names to arrays, and lasts until the client's
+    next turn.
+    """
+
+    stored_models: ClassVar[float] = 0
+    """How many models' worth a client keeps in `state`, for `fedflower plan`."""
+
+    def __init__(self, mailbox: Mailbox, state: Model, config: Any, structure: Structure) -> None:
+        self.state, self.config, self.structure = state, config, structure
+        self.options: str = config.strategy_options
+        self.client = clients_of(mailbox.content)[mailbox.slot]
+        self.server_round: int = mailbox.content.config_records["config"]["server-round"]  # type: ignore[assignment]
+        self.content = mailbox.content
+        self.metrics: dict[str, float] = {}
+        """Numbers to log. metrics.jsonl gets their means over the clients."""
+        self._mailbox = mailbox
+        self._received: Model | None = None
+
+    @property
+    def received(self) -> Model:
+        """The server's model or, under gossip, the aggregate of the client's own and its neighbours'."""
+        if self._received is None:
+            self._received = self._mailbox.receive()
+        return self._received
+
+    def neighbours(self) -> Models:
+        """The models before they are aggregated. Until a round has finished there is one, which all clients share."""
+        return self._mailbox.neighbours().merged()
+
+    def start(self) -> Model:
+        """The model to train from. Its further parts go back as they are, unless `finish` replaces them."""
+        return self.received
+
+    def correction(self) -> Model | None:
+        """What is added to the gradient of every local step, after clipping. It is asked for after `start`."""
+        return None
+
+    def finish(self, trained: Model, rate_sum: float) -> Model:
+        """What to send. `rate_sum` adds up the learning rates of the steps, and is 0 where none was taken."""
+        return trained
+
+
+def require_plain_sgd(method: str, config: Any) -> None:
+    if config.optimizer != "sgd" or config.momentum:
+        raise InputError(
+            f"{method} reads a client's mean gradient off the distance that it has moved, which holds for plain SGD "
+            "only. Set optimizer = sgd and momentum = 0."
+        )
