@@ -27,6 +27,14 @@ def private_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def flower(private_environment, tmp_path_factory):
+    from tests.support.shared_flower import SharedFlower
+
+    with SharedFlower(tmp_path_factory.mktemp("flower")) as shared:
+        yield shared
+
+
 @pytest.fixture
 def message_identity(monkeypatch):
     """A Message needs this outside a real run. It is internal to Flower, so only this fixture touches it."""

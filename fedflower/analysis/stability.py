@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from fedflower.data import load_dataset
+from fedflower.data import load_dataset, with_stored_range
 from fedflower.data.batches import to_tensor
 from fedflower.models.stored import load_model, preprocessor
 from fedflower.models.weights import read_state
@@ -97,7 +97,7 @@ def _distance(first: Run, second: Run, server_round: int, client: int | None) ->
 @torch.no_grad()
 def _probe_losses(run: Run) -> np.ndarray:
     """Rounds by probe images."""
-    test, preprocess = load_dataset(run.config).test, preprocessor(run)
+    test, preprocess = load_dataset(with_stored_range(run.config, run.info)).test, preprocessor(run)
     assert test is not None
     rows = fixed_sample(np.arange(len(test)), PROBE_IMAGES)
     images, labels = to_tensor(test.images[rows], "cpu"), torch.from_numpy(np.array(test.labels[rows]))

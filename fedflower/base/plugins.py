@@ -1,27 +1,37 @@
-"""Users' own code, named as `module:attribute`."""
+"""Users' own code, named as `module:attribute` or `script.py:attribute`."""
 
+import ast
+import hashlib
 import importlib
+import importlib.util
 import os
 import sys
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+from fedflower.base import scripts
 from fedflower.base.errors import InputError, did_you_mean
+
+SEARCH_PATH = "FEDFLOWER_PLUGIN_PATH"
+"""How a command hands its own `sys.path` to the server and the workers that it starts."""
 
 
 def is_plugin(name: str) -> bool:
-    module, colon, attribute = name.partition(":")
-    return bool(colon) and attribute.isidentifier() and all(part.isidentifier() for part in module.split("."))
+    module, colon, attribute = name.rpartition(":")
+    is_module = all(part.isidentifier() for part in module.split("."))
+    return bool(colon) and attribute.isidentifier() and (is_module or module.endswith(".py"))
 
 
 def load_object(spec: str, key: str) -> Any:
     """Import `module:attribute`, from the environment or the current directory. `key` is for the message."""
     if not is_plugin(spec):
         raise InputError(f"{key} = {spec!r} is not of the form module:name, as in my_code:build.")
-    module_name, _, attribute = spec.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    module_name, _, attribute = spec.rpartition(":")
+    _extend_search_path()
     try:
-        module = importlib.import_module(module_name)
+        script = _script_of(spec)
+        module = scripts.load_definitions(script, attribute) if script else importlib.import_module(module_name)
     except Exception as error:
         raise InputError(
             f"{key} = {spec!r}: importing {module_name} failed ({type(error).__name__}: {error}). "
@@ -30,4 +40,81 @@ def load_object(spec: str, key: str) -> Any:
     if not hasattr(module, attribute):
         hint = did_you_mean(attribute, dir(module))
         raise InputError(f"{key} = {spec!r}: {module_name} has no {attribute!r}.{hint}")
+    loaded_hash(spec)
     return getattr(module, attribute)
+
+
+def source_hash(spec: str) -> str:
+    """Of the plug-in's source as it is on disk now, with the user's other modules that it imports."""
+    script, digest = _script_of(spec), hashlib.sha256()
+    for name, file in sorted(source_files(spec).items()):
+        source = scripts.definitions_source(file, spec.rpartition(":")[2]) if file == script else file.read_bytes()
+        digest.update(b"%b\0%b\0" % (name.encode(), source.replace(b"\r\n", b"\n")))
+    return digest.hexdigest()[:16]
+
+
+@cache
+def loaded_hash(spec: str) -> str:
+    """As it was when this process imported it. A later edit does not change what the process runs."""
+    return source_hash(spec)
+
+
+def source_files(spec: str) -> dict[str, Path]:
+    """By path below their common folder. An installed plug-in is followed only within its own package."""
+    module = spec.rpartition(":")[0]
+    if script := _script_of(spec):
+        root, module = script.parent, script.stem
+    elif (root := _root_of(module.partition(".")[0])) is None:  # type: ignore[assignment]
+        return {}
+    files: dict[str, Path] = {}
+    waiting = [module]
+    while waiting:
+        parts = waiting.pop().split(".")
+        if parts[0] != module.partition(".")[0] and (is_installed(root) or parts[0] == "fedflower"):
+            continue
+        stem = root.joinpath(*parts)
+        file = next((f for f in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")) if f.is_file()), None)
+        file = script if script and not files else file
+        if file and (name := file.relative_to(root).as_posix()) not in files:
+            files[name] = file
+            source = scripts.definitions_source(file, spec.rpartition(":")[2]) if file == script else file.read_bytes()
+            waiting += _imported_by(source, ".".join(file.relative_to(root).parent.parts))
+    return files
+
+
+def is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts))
+
+
+def _script_of(spec: str) -> Path | None:
+    module = spec.rpartition(":")[0]
+    path = Path(module).expanduser()
+    return path.resolve() if module.endswith(".py") and (path.is_file() or os.sep in module) else None
+
+
+def _extend_search_path() -> None:
+    for folder in (*os.environ.get(SEARCH_PATH, "").split(os.pathsep), os.getcwd()):
+        if folder and folder not in sys.path:
+            sys.path.append(folder)
+
+
+def _root_of(top_module: str) -> Path | None:
+    _extend_search_path()
+    found = importlib.util.find_spec(top_module) if top_module != "__main__" else None
+    places = found and (found.submodule_search_locations or [found.origin])
+    return next((Path(place).parent for place in places or () if place), None)
+
+
+def _imported_by(source: bytes, package: str) -> list[str]:
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # importing it will say so
+        return []
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.level <= (package.count(".") + 1 if package else 0):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [module, *(f"{module}.{alias.name}" for alias in node.names)]
+    return names

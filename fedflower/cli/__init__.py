@@ -6,7 +6,7 @@ import sys
 import typer
 
 from fedflower.base.errors import InputError, RunError
-from fedflower.cli import advise, cka, evaluate, fleet, keys, partition, plan, report, run, studies, topology
+from fedflower.cli import advise, check, cka, evaluate, fleet, keys, partition, plan, report, run, studies, topology
 
 # Otherwise typer escapes brackets for rich even in plain help, and prints the backslashes.
 typer.core.HAS_RICH = False
@@ -26,6 +26,7 @@ for command in (
     studies.compare,
     studies.sweep,
     studies.stability,
+    check.check,
     cka.cka,
     report.report,
     evaluate.evaluate,

@@ -76,7 +76,10 @@ def _sizes_of(folder: Path) -> dict[str, int]:
     sizes = {"clients": config.num_clients, "rounds": config.num_server_rounds}
     counts = [len(rows) for rows in run.partition or () if rows]
     if samples := round(sum(counts) / len(counts)) if counts else config.samples_per_client:
-        sizes |= {"samples": samples, "local_steps": config.local_epochs * math.ceil(samples / config.batch_size)}
+        sizes |= {
+            "samples": samples,
+            "local_steps": config.local_steps or config.local_epochs * math.ceil(samples / config.batch_size),
+        }
     return sizes
 
 

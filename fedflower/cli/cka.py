@@ -47,9 +47,10 @@ def cka(
 
     from fedflower.analysis.cka_files import summary, write_similarity
     from fedflower.analysis.cka_rounds import compare_kept_models
-    from fedflower.training.device import keep_freed_memory
+    from fedflower.base import machine
+    from fedflower.training.device import set_up_process
 
-    keep_freed_memory()
+    set_up_process(run.config, machine.cores())
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Comparing", total=None)

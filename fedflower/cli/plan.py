@@ -32,7 +32,7 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
         "Memory": f"about {in_bytes(placement.memory_bytes)}, of {in_bytes(available_memory())} available",
         "Disk": f"up to {in_bytes(planning.disk_bytes(experiment))}, of {in_bytes(planning.free_disk(folder))} free",
         "Traffic": f"{in_bytes(traffic)} a round ({in_bytes(per_client)} per client), "
-        f"{in_bytes(traffic * rounds)} in all",
+        f"{in_bytes(traffic * rounds)} in all" + (", before compression" if experiment.is_compressed else ""),
         "Time": f"about {in_time(seconds / rounds)} a round, {in_time(seconds)} for {rounds} rounds",
     }
     print("\n".join(f"{name:<9}{text}" for name, text in rows.items()))

@@ -18,8 +18,11 @@ def report(
     smooth: Annotated[
         int, typer.Option("--smooth", metavar="N", min=0, help="Smooth the curves with a Hann window of N rounds.")
     ] = 0,
+    baseline: Annotated[
+        str, typer.Option("--baseline", metavar="NAME", help="The method against which all others get a verdict.")
+    ] = "",
 ) -> None:
-    """Write one offline report.html, with its figures as PNG and its tables as CSV and LaTeX.
+    """Write one offline report.html, with its figures as PNG and PDF and its tables as CSV and LaTeX.
 
     \b
     Example:
@@ -27,4 +30,4 @@ def report(
     """
     from fedflower.report import write_report
 
-    print(f"Report: {write_report(folders, out, smooth)}")
+    print(f"Report: {write_report(folders, out, smooth, baseline)}")

@@ -35,7 +35,7 @@ def run(
     loaded = load_config(config, settings, remote=bool(superlink))
     if loaded.resume:
         raise InputError("The key `resume` is for plain `flwr run`. Here, use `fedflower resume DIR`.")
-    _summarise(run_one((loaded.replace(output_dir=str(out)) if out else loaded).to_dict(), nodes, superlink))
+    _summarise(run_one(loaded.replace(output_dir=str(out)) if out else loaded, nodes, superlink))
 
 
 def resume(

@@ -1,146 +1,24 @@
 """Answer train and evaluate messages, for each client in them. One client's failure spares the others."""
 
+import errno
 import time
 import traceback
-from collections.abc import Callable
-from dataclasses import replace
-from functools import lru_cache
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import cast
 
 import numpy as np
 import torch
-from flwr.app import ConfigRecord, MetricRecord, RecordDict, UserConfig
+from flwr.app import MetricRecord, RecordDict, UserConfig
 
 from fedflower.base.errors import InputError
 from fedflower.client.deadline import DeadlineExceeded, deadline
-from fedflower.client.node import own_dataset, state_folder
-from fedflower.data import load_dataset, relabel
-from fedflower.experiment.worker import Task, Worker
-from fedflower.models.architectures import Architecture
-from fedflower.models.network import Network
-from fedflower.protocol.messages import HAS_STATE, STATE, TASK, Job
-from fedflower.runs.client_states import ClientStates
-from fedflower.strategies import (
-    Layout,
-    Model,
-    ReplyWriter,
-    clients_of,
-    defect,
-    from_record,
-    slot_key,
-    starting_model,
-    to_record,
-)
-from fedflower.training.device import keep_freed_memory, training_device
+from fedflower.client.equipment import Equipment
+from fedflower.client.visit import StorageError, Visit
+from fedflower.protocol.messages import HAS_STATE, TEST_SHARE, Job
+from fedflower.strategies import Layout, Model, ReplyWriter, clients_of, defect, from_record
 
-
-@lru_cache(maxsize=1)
-def _worker(job: str, own_data: str) -> Worker:
-    """Lasts across messages in a Ray worker. A device starts a new process for each."""
-    parsed = Job.model_validate_json(job)
-    config = parsed.config
-    torch.set_num_threads(config.threads)
-    keep_freed_memory()
-    if own_data:
-        own = own_dataset(own_data, config, parsed.image_size, parsed.server_has_test)
-        dataset = replace(relabel(own, parsed.classes), fingerprint=own.fingerprint)  # as it told the server
-    else:
-        dataset = load_dataset(config)
-    architecture = Architecture.of(config.replace(input_size=parsed.input_size), len(parsed.classes), parsed.image_size)
-    network = Network(architecture.build(), architecture, parsed.fast_path, training_device(config), config.precision)
-    return Worker(config, network, dataset, parsed.mean, parsed.std)
-
-
-class Request:
-    def __init__(self, content: RecordDict, node_config: UserConfig) -> None:
-        self.content, self.node_config = content, node_config
-        self.record = content.config_records["config"]
-        self.job = Job.model_validate_json(str(self.record["job"]))
-        self.server_round = cast(int, self.record["server-round"])
-        self.reply = ReplyWriter(content)
-        self._previous_in_chain: Model | None = None
-
-    @property
-    def worker(self) -> Worker:
-        return _worker(str(self.record["job"]), str(self.node_config.get("dataset", "")))
-
-    def answer(self, serve: Callable[["Request", int, int], None]) -> RecordDict:
-        seconds = self.job.config.client_timeout
-        for slot, client in enumerate(clients_of(self.content)):
-            try:
-                with deadline(seconds):
-                    serve(self, slot, client)
-            except (InputError, DeadlineExceeded) as error:
-                self.reply.fail(slot, " ".join(str(error).split()))
-            except Exception as error:
-                traceback.print_exc()
-                self.reply.fail(slot, " ".join(f"{type(error).__name__}: {error}".split()))
-        return self.reply.content
-
-    def train(self, slot: int, client: int) -> None:
-        worker, began = self.worker, time.perf_counter()
-        model = self._previous_in_chain or starting_model(self.content, slot)
-        mixed = time.perf_counter()
-        task = self._task(slot, client, model)
-        loaded = time.perf_counter()
-        outcome = worker.train(task)
-        seconds = {"seconds_mixing": mixed - began, "seconds_training": time.perf_counter() - loaded}
-        is_sound = np.isfinite(outcome.metrics["train_loss"])
-        if self.record.get("chained") and is_sound and not defect(outcome.model, Layout.of(model)):
-            self._previous_in_chain = {name: array.copy() for name, array in outcome.model.items()}
-        if outcome.state:
-            self._store_state(slot, client, outcome.state)
-        metrics = {**outcome.metrics, **seconds, HAS_STATE: int(bool(outcome.state))}
-        self.reply.add(slot, MetricRecord({**metrics}), outcome.model)
-
-    def evaluate(self, slot: int, client: int) -> None:
-        scores, worker, metrics = cast(list[str], self.record["scores"]), self.worker, {"num-examples": 0.0}
-        self._check_data(slot)
-        if "global" in scores and len(worker.test_rows):
-            records = self.content.array_records
-            worker.network.load(from_record(records["global" if "global" in records else "arrays"]))
-            metrics["test_loss"], metrics["test_accuracy"] = worker.score_test()
-            metrics["num-examples"] = len(worker.test_rows)
-        if "personalised" in scores:
-            metrics |= worker.score_personalised(self._task(slot, client, starting_model(self.content, slot)))
-        self.reply.add(slot, MetricRecord({**metrics}))
-
-    def _instructions(self, slot: int) -> ConfigRecord:
-        return self.content.config_records[slot_key(TASK, slot)]
-
-    def _check_data(self, slot: int) -> None:
-        if self._instructions(slot)["fingerprint"] != self.worker.dataset.fingerprint:
-            raise InputError("its data differs from the data that the run began with")
-
-    def _task(self, slot: int, client: int, model: Model) -> Task:
-        self._check_data(slot)
-        instructions = self._instructions(slot)
-        if "rows" in instructions:
-            rows = np.frombuffer(cast(bytes, instructions["rows"]), "<i8")
-        else:
-            rows = np.arange(len(self.worker.dataset.train))
-        if (states := self._states(slot)) is None:
-            state = from_record(self.content.array_records[slot_key(STATE, slot)])
-        else:
-            state = states.load(client, cast(int, instructions["state-round"]))
-        return Task(client, self.server_round, rows, model, state)
-
-    def _states(self, slot: int) -> ClientStates | None:
-        """None where the state travels in the message, as on a Ray cluster."""
-        if slot_key(STATE, slot) in self.content:
-            return None
-        shared = self._instructions(slot).get("state-folder")
-        return ClientStates(Path(str(shared)) if shared else state_folder(self.node_config, self.job.run_id))
-
-    def _store_state(self, slot: int, client: int, state: Model) -> None:
-        if (states := self._states(slot)) is None:
-            self.reply.content[slot_key(STATE, slot)] = to_record(state)
-            return
-        # The server may never count this round, so the last one that it counted stays, as does the checkpoint's.
-        keep = [cast(int, self._instructions(slot)[key]) for key in ("state-round", "checkpoint-round")]
-        states.prune(client, self.server_round, keep)
-        states.save(client, self.server_round, state)
+_MACHINE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EROFS, errno.EMFILE, errno.ENFILE)
 
 
 class Client:
@@ -148,9 +26,82 @@ class Client:
 
     def __init__(self, node_config: UserConfig) -> None:
         self.node_config = node_config
+        self._job_text = ""
+        self._equipment: Equipment | None = None
 
     def train(self, content: RecordDict) -> RecordDict:
-        return Request(content, self.node_config).answer(Request.train)
+        reply, clients = ReplyWriter(content), clients_of(content)
+        job, is_chain = self._job(content), bool(content.config_records["config"].get("chained"))
+        handed_on: Model | None = None
+        for cohort in self._cohorts(job, len(clients), is_chain):
+            with _sparing_the_others(reply, cohort, job):
+                equipment, began = self._equipped(job), time.perf_counter()
+                visits = [Visit(equipment, content, slot, self.node_config, handed_on) for slot in cohort]
+                tasks = [visit.task() for visit in visits]
+                mixing = (time.perf_counter() - began) / len(cohort)
+                for visit, trained in zip(visits, equipment.worker.train_cohort(tasks), strict=True):
+                    sent = visit.finish(trained, reply.content)
+                    if is_chain and np.isfinite(trained.metrics["train_loss"]):
+                        model = cast(Model, sent)
+                        is_sound = not defect(model, Layout.of(model))
+                        handed_on = {name: array.copy() for name, array in model.items()} if is_sound else handed_on
+                    metrics = {**trained.metrics, **visit.turn.metrics, "seconds_mixing": mixing}
+                    metrics = {name: float(value) for name, value in metrics.items()} | {HAS_STATE: visit.has_state}
+                    with StorageError.around():
+                        reply.add(visit.slot, MetricRecord({**metrics}), sent)
+        return reply.content
 
     def evaluate(self, content: RecordDict) -> RecordDict:
-        return Request(content, self.node_config).answer(Request.evaluate)
+        reply, job = ReplyWriter(content), self._job(content)
+        scores = cast(list[str], content.config_records["config"]["scores"])
+        for slot in range(len(clients_of(content))):
+            with _sparing_the_others(reply, [slot], job):
+                equipment, metrics = self._equipped(job), {"num-examples": 0.0}
+                visit, worker = Visit(equipment, content, slot, self.node_config), equipment.worker
+                if "global" in scores and len(worker.test_rows):
+                    records = content.array_records
+                    worker.network.load(from_record(records["global" if "global" in records else "arrays"]))
+                    metrics["test_loss"], metrics["test_accuracy"] = worker.score_test()
+                    metrics["num-examples"] = len(worker.test_rows)
+                    metrics |= {f"{TEST_SHARE}{label}": share for label, share in enumerate(worker.test_shares())}
+                if "personalised" in scores:
+                    metrics |= worker.score_personalised(visit.task())
+                reply.add(slot, MetricRecord({**metrics}))
+        return reply.content
+
+    def _job(self, content: RecordDict) -> Job:
+        """Parsed once for all messages of a run."""
+        if (text := str(content.config_records["config"]["job"])) != self._job_text:
+            self._parsed, self._job_text, self._equipment = Job.model_validate_json(text), text, None
+        return self._parsed
+
+    def _equipped(self, job: Job) -> Equipment:
+        self._equipment = self._equipment or Equipment(job, self.node_config)
+        return self._equipment
+
+    def _cohorts(self, job: Job, slots: int, is_chain: bool) -> Iterator[Sequence[int]]:
+        done = 0
+        while done < slots:
+            size = self._equipment.worker.cohort_size if self._equipment and not is_chain else 1
+            yield range(done, min(done + size, slots))
+            done += size
+
+
+@contextmanager
+def _sparing_the_others(reply: ReplyWriter, slots: Sequence[int], job: Job) -> Iterator[None]:
+    try:
+        with deadline(job.config.client_timeout * len(slots)):
+            yield
+        return
+    except (InputError, DeadlineExceeded, StorageError, FloatingPointError) as error:
+        reason, by_host = str(error), isinstance(error, StorageError)
+    except Exception as error:
+        traceback.print_exc()
+        reason, by_host = f"{type(error).__name__}: {error}", _is_the_machines(error)
+    for slot in slots:
+        reply.fail(slot, " ".join(reason.split()), by_host)
+
+
+def _is_the_machines(error: Exception) -> bool:
+    is_out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+    return is_out_of_memory or getattr(error, "errno", None) in _MACHINE_ERRORS or "CUDA error" in str(error)

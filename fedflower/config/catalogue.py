@@ -38,7 +38,7 @@ def _described(attribute: str, field: FieldInfo) -> Key:
     (declaration,) = (item for item in field.metadata if isinstance(item, Declaration))
     (owner,) = (group.owner for group in AllKeys.__bases__ if attribute in group.model_fields)  # type: ignore[attr-defined]
     facts = {"name": kebab(attribute), "owner": owner, "type": field.annotation, "default": field.default}
-    return Key(**vars(declaration), **facts, help=field.description or "")  # type: ignore[arg-type]
+    return Key(**vars(declaration), **facts, help=field.description or "")
 
 
 FIELDS = {kebab(attribute): field for attribute, field in AllKeys.model_fields.items()}

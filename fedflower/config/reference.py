@@ -11,7 +11,8 @@ _SIGNS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 def markdown_table() -> str:
     rows = (
-        f"| `{key.name}` | `{json.dumps(key.default)}` | {_allowed(key)} | {key.help} | {key.role} | {_when(key)} |\n"
+        f"| `{key.name}` | `{json.dumps(key.default)}` | {_allowed(key)} | {key.help} | {key.role} | "
+        f"{read_where(key)} |\n"
         for key in KEYS.values()
     )
     return "| Key | Default | Allowed | Meaning | Role | Read only where |\n|---|---|---|---|---|---|\n" + "".join(rows)
@@ -20,7 +21,7 @@ def markdown_table() -> str:
 def commented_toml() -> str:
     lines = []
     for key in KEYS.values():
-        allowed, when = _allowed(key), _when(key)
+        allowed, when = _allowed(key), read_where(key)
         comment = key.help + (f" ({allowed})" if allowed else "") + (f". Read only where {when}" if when else "")
         lines.append(f"{f'{key.name} = {json.dumps(key.default)}':<36}# {comment}\n")
     return "".join(lines)
@@ -37,7 +38,7 @@ def _allowed(key: Key) -> str:
     return ", ".join([*key.choices, *(["a path"] if key.path else []), *plugin]) or " and ".join(limits)
 
 
-def _when(key: Key) -> str:
+def read_where(key: Key) -> str:
     if key.read is not BY_STRATEGY:
         return key.read.text
     return f"`strategy` is {' or '.join(name for name, kind in STRATEGIES.items() if kind.traits().reads(key))}"

@@ -68,6 +68,10 @@ class Config(AllKeys):
     def kept_clients(self) -> list[int]:
         return [client for client in parse_ranges("keep-clients", self.keep_clients) if client < self.num_clients]
 
+    def fault_of(self, client: int) -> str:
+        """The fault that a client simulates. Empty for an honest one."""
+        return self.fault if client in parse_ranges("faulty-clients", self.faulty_clients) else ""
+
     def evaluates(self, server_round: int) -> bool:
         return server_round == self.num_server_rounds or (self.eval_every > 0 and server_round % self.eval_every == 0)
 
@@ -92,6 +96,8 @@ class Config(AllKeys):
         if outside := [number for number in self.kept_rounds if not 1 <= number <= self.num_server_rounds]:
             raise ValueError(f"keep-rounds names round {outside[0]}. Choose from 1 to {self.num_server_rounds}.")
         parse_ranges("keep-clients", self.keep_clients)
+        if (last := max(parse_ranges("faulty-clients", self.faulty_clients), default=0)) >= self.num_clients:
+            raise ValueError(f"faulty-clients names client {last}. Choose from 0 to {self.num_clients - 1}.")
         if self.momentum and self.optimizer != "sgd":
             raise ValueError("momentum belongs to optimizer = sgd. Set momentum = 0 for adamw.")
         return self

@@ -13,12 +13,10 @@ from torch import Tensor
 from fedflower.base import machine
 from fedflower.base.errors import InputError
 from fedflower.config import Config
-from fedflower.data import normalization
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
 from fedflower.experiment.worker import Task, Worker
-from fedflower.strategies import sample_size
-from fedflower.training.device import keep_freed_memory, training_device
+from fedflower.training.device import set_up_process, training_device
 
 # Memory that no model adds to, counted as in benchmarks/memory.py.
 _FLOWER_AND_RAY_BYTES = 1.5e9
@@ -29,9 +27,11 @@ _COPY_BYTES_PER_SECOND = 5e9
 
 
 def clients_per_round(config: Config) -> int:
-    if config.strategy in ("gossip", "cyclic"):
-        return config.num_clients
-    return sample_size(config.num_clients, config.fraction_train, config.clients_per_round)
+    return int(
+        config.deciding_settings().get("clients-per-round", config.num_clients)
+        if config.traits.samples_clients
+        else config.num_clients
+    )
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,7 @@ def place(experiment: Experiment) -> Placement:
     per_image = 1.5 * _activation_bytes(experiment)
     models = size * 10.0 + 3 * experiment.state_bytes
     if config.transport == "arrays":  # three messages per worker, each copied by Flower and Ray
-        topology = experiment.inputs.topology
-        models += 6 * max(64e6, size * (2 + (topology.degree if topology else 0)) + 2 * experiment.state_bytes)
+        models += 6 * max(64e6, size * (1 + experiment.cost.most_models_received) + 2 * experiment.state_bytes)
     per_worker = _IDLE_WORKER_BYTES + models + (0 if gpus else batch * per_image)
     fixed, available = _FLOWER_AND_RAY_BYTES + 12 * size, machine.available_memory()
 
@@ -76,7 +75,7 @@ def place(experiment: Experiment) -> Placement:
             remedy = f"workers = {gpus * per_gpu}" if per_gpu else "A smaller batch-size or model"
             raise InputError(f"The run does not fit in the {machine.in_bytes(free)} free on a GPU. {remedy} would fit.")
         most = min(most, gpus * min(per_gpu, _MOST_WORKERS_PER_GPU))
-    useful = 1 if config.strategy == "cyclic" else clients_per_round(config)
+    useful = experiment.cost.clients_at_once
     workers = config.workers or max(1, min(machine.cores() // config.threads, useful, most))
     if workers > fitting:
         largest_batch = int((available - fixed - _IDLE_WORKER_BYTES - models) // per_image)
@@ -93,12 +92,10 @@ def disk_bytes(experiment: Experiment, simulated: bool = True, generations: int 
     """By default the run folder at its largest: a round being written, the one before, and the checkpoint's."""
     config, clients = experiment.config, experiment.config.num_clients
     stock = sum(value.nbytes for value in experiment.initial_state.values())
-    stored = experiment.model_bytes * (clients if config.strategy in ("gossip", "pfedla") else 1)
-    if config.strategy == "pfedla":
-        stored += clients * 8 * 101 * (300 + len(experiment.network.layers()) * clients)
+    stored = experiment.cost.stored_bytes
     if generations is None:
         generations = 2 if config.checkpoint_every == 1 else 3
-    active = clients_per_round(config)
+    active = experiment.cost.clients
     with_state = min(clients, active * config.num_server_rounds)
     rewritten = min(with_state, active * config.checkpoint_every) * (generations - 1) * (config.num_server_rounds > 1)
     states = experiment.state_bytes * (with_state + rewritten) if simulated and generations else 0
@@ -110,7 +107,7 @@ def check_disk(experiment: Experiment, folder: Path, simulated: bool = True) -> 
     needed, free = disk_bytes(experiment, simulated), free_disk(folder)
     if needed > free:
         fewer = int(experiment.config.num_clients * free / needed)
-        grows_with_clients = experiment.config.strategy in ("gossip", "pfedla") or experiment.state_bytes
+        grows_with_clients = experiment.cost.stored_bytes > experiment.model_bytes or experiment.state_bytes
         smaller = (
             f"here, about num-clients = {fewer} would fit" if grows_with_clients and fewer else "or keep fewer models"
         )
@@ -126,14 +123,12 @@ def free_disk(folder: Path) -> int:
 
 def models_received(experiment: Experiment) -> float:
     """By a client that takes part, per round, on average."""
-    topology = experiment.inputs.topology
-    return float(topology.step_degrees(1).mean()) if topology else 1.0
+    return experiment.cost.models_received
 
 
 def traffic_bytes(experiment: Experiment) -> float:
-    """What the algorithm moves in a round, each transfer once."""
-    ways = 2 if experiment.config.strategy in ("fedavg", "pfedla") else 1
-    return ways * clients_per_round(experiment.config) * models_received(experiment) * experiment.model_bytes
+    """What the algorithm moves in a round without compression, each transfer once."""
+    return experiment.cost.traffic_bytes
 
 
 @dataclass(frozen=True)
@@ -149,13 +144,13 @@ class Speed:
         size, rows = network.architecture.input_size, max(inputs.rows, key=len)[: experiment.config.batch_size]
         config = experiment.config.replace(
             local_epochs=1 if size > 64 else 10,
+            local_steps=0,
             eval_clients=False,
             eval_samples=max(16, 2**18 // size**2),
             fedala_max_epochs=1,
         )
-        torch.set_num_threads(config.threads)
-        keep_freed_memory()
-        worker = Worker(config, network, inputs.dataset, *normalization(config, inputs.dataset))
+        set_up_process(config)
+        worker = Worker(config, network, inputs.dataset, *inputs.normalization)
         try:
             state = worker.train(Task(0, 1, rows, experiment.first_model, {})).state
             worker.score_test()
@@ -173,9 +168,11 @@ class Speed:
     def run_seconds(self, experiment: Experiment, placement: Placement) -> float:
         # The trial had a whole GPU, so workers that share one are not counted as faster.
         workers = min(placement.gpus or placement.workers, placement.workers)
-        config, inputs, active = experiment.config, experiment.inputs, clients_per_round(experiment.config)
+        config, inputs, active = experiment.config, experiment.inputs, experiment.cost.clients
         assert inputs.dataset is not None
         images = config.local_epochs * np.mean([len(rows) for rows in inputs.rows])
+        if config.local_steps:
+            images = config.local_steps * np.mean([min(len(rows), config.batch_size) for rows in inputs.rows])
         copies = (8 + models_received(experiment)) * experiment.model_bytes + 8 * experiment.state_bytes
         per_client = images * self.seconds_per_trained_image + copies / _COPY_BYTES_PER_SECOND
         test = min(len(inputs.dataset.test or ()), config.eval_samples or math.inf)

@@ -11,10 +11,13 @@ from torch import Tensor
 from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.experiment.inputs import Inputs
+from fedflower.experiment.worker import structure_of
 from fedflower.models.architectures import BUILT_IN, Architecture
 from fedflower.models.network import Network, fast_path_agrees
 from fedflower.models.weights import initial_model
 from fedflower.rules import LocalRule, rule_class
+from fedflower.strategies import Fleet, Layout, RoundCost, RoundStrategy, Setup, build_strategy
+from fedflower.strategies.registry import part_classes
 from fedflower.training.optimizer import fresh_moments
 
 
@@ -36,7 +39,9 @@ class Experiment:
     ) -> "Experiment":
         """`stored` is a resumed run's first state dict, and whether it uses the fast path."""
         config = inputs.config
-        rule = rule_class(config.local_rule)
+        rule, parts = rule_class(config.local_rule), part_classes(config)
+        for part in parts:
+            part.check(config)
         if len(classes) < 2:
             raise InputError(f"dataset = {config.dataset!r} has only the class {classes[0]!r}. Give it at least two.")
         if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
@@ -51,13 +56,18 @@ class Experiment:
             fast = config.fast_path and rule.exact_on_fast_path(config)
             fast = fast and (config.model in BUILT_IN or fast_path_agrees(module, architecture))
         network = Network(module, architecture, fast, device, config.precision)
+        # Without dormant weights, the fast path is exact whatever a part does to the numbers.
+        if not stored and structure_of(network).dormant and not all(part.exact_on_fast_path for part in parts):
+            network = Network(architecture.with_state(state), architecture, False, device, config.precision)
         if config.batch_size == 1 and network.batchnorm_modules():
             raise InputError(f"batch-size = 1 cannot train the BatchNorm layers of {config.model}. Use at least 2.")
         rule.check(config, network)
         first_model = {name: array.copy() for name, array in network.arrays().items()}
-        if config.strategy == "cyclic" and config.keep_optimizer:
+        if config.traits.sequential and config.keep_optimizer:
             first_model |= {name: value.cpu().numpy() for name, value in fresh_moments(config, network.flat).items()}
-        return cls(inputs, tuple(classes), network, state, first_model)
+        experiment = cls(inputs, tuple(classes), network, state, first_model)
+        experiment.cost  # noqa: B018 (a strategy that cannot be built is refused now)
+        return experiment
 
     @property
     def config(self) -> Config:
@@ -67,17 +77,48 @@ class Experiment:
     def rule(self) -> type[LocalRule]:
         return rule_class(self.config.local_rule)
 
+    def build_strategy(self, fleet: Fleet) -> RoundStrategy:
+        try:
+            return build_strategy(self.config, Setup(fleet, self.inputs.topology, structure_of(self.network)))
+        except InputError:
+            raise
+        except Exception as error:
+            parts = ", ".join(part.label for part in part_classes(self.config))
+            raise InputError(
+                f"Building the strategy, the aggregator and the codec ({parts}) raised {error!r}. "
+                "A class whose constructor takes other arguments than its parent's needs its own `from_config`."
+            ) from None
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Of a whole message: the model, and the strategy's further parts."""
+        return Layout.of(self._trial_strategy.with_further_parts(self.first_model))
+
+    @cached_property
+    def cost(self) -> RoundCost:
+        return self._trial_strategy.round_cost(self.model_bytes)
+
+    @cached_property
+    def _trial_strategy(self) -> RoundStrategy:
+        return self.build_strategy(Fleet(self.config.num_clients, seed=self.config.seed))
+
     @property
     def model_bytes(self) -> int:
-        return sum(array.nbytes for array in self.first_model.values())
+        return self.layout.nbytes
+
+    @property
+    def is_compressed(self) -> bool:
+        return self._trial_strategy.compressor is not None
 
     @property
     def state_bytes(self) -> int:
         """Roughly what one client keeps between its rounds."""
         config = self.config
-        keeps_moments = config.keep_optimizer and config.strategy != "cyclic"
+        keeps_moments = config.keep_optimizer and not config.traits.sequential
         moments = (2 if config.optimizer == "adamw" else bool(config.momentum)) if keeps_moments else 0
-        return int((moments + self.rule.stored_models(config)) * self.network.flat.nbytes)
+        models = moments + self.rule.stored_models(config) + self._trial_strategy.client_turn.stored_models
+        for_codec = (3 if config.traits.uses_graph else 1) * self.model_bytes * self.is_compressed
+        return int(models * self.network.flat.nbytes + for_codec)
 
     @property
     def scores_personalised(self) -> bool:
@@ -85,4 +126,4 @@ class Experiment:
         if config.personalised != "auto":
             return config.personalised == "on"
         has_local_statistics = config.batchnorm_statistics == "local" and bool(self.network.batchnorm_modules())
-        return self.rule.personalises or config.strategy == "pfedla" or has_local_statistics
+        return self.rule.personalises or config.traits.personalises or has_local_statistics

@@ -1,7 +1,8 @@
-"""One client's round, from the received model to the one it returns."""
+"""The engine: clients' rounds, from the models that they start from to the trained ones."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from fedflower.config import Config
 from fedflower.data import Dataset, Split
 from fedflower.data.batches import Preprocessor
+from fedflower.experiment.simulated_faults import spoilt, wrong_labels
 from fedflower.models.network import Network, as_tensor
 from fedflower.rules import LocalRule, rule_class
-from fedflower.strategies import Model
+from fedflower.strategies import Model, Structure, Traits
 from fedflower.training.client_data import ClientData
 from fedflower.training.optimizer import fresh_moments
 from fedflower.training.scoring import fixed_sample, rows_like, score
@@ -28,6 +30,7 @@ class Task:
     rows: np.ndarray
     model: Model
     state: Model
+    correction: Model | None = None
 
 
 @dataclass(frozen=True)
@@ -35,48 +38,78 @@ class Trained:
     metrics: dict[str, float]
     model: Model
     state: Model
+    rate_sum: float = 0.0
 
 
 class Worker:
     """Serves any client of one run, one at a time, with one network."""
 
+    cohort_size = 1
+    """How many clients it would like to get together."""
+
     def __init__(
-        self, config: Config, network: Network, dataset: Dataset, mean: Sequence[float], std: Sequence[float]
+        self,
+        config: Config,
+        network: Network,
+        dataset: Dataset,
+        mean: Sequence[float],
+        std: Sequence[float],
+        traits: Traits | None = None,
     ) -> None:
         self.config, self.network, self.dataset = config, network, dataset
+        self._sequential = (traits or config.traits).sequential
         self._rule_class = rule_class(self.config.local_rule)
         self._preprocess = Preprocessor(mean, std, network.architecture.input_size, config.augment, network.dtype)
 
+    def train_cohort(self, tasks: Sequence[Task]) -> Iterator[Trained]:
+        """In the order of `tasks`. Use each result before asking for the next."""
+        return map(self.train, tasks)
+
     def train(self, task: Task) -> Trained:
-        """The outcome's model is a view of the network, good until the next call."""
+        """The result's model is a view of the network, good until the next call."""
+        began = time.perf_counter()
         config, rule = self.config, self._begin(task)
         received = self._put_in_private_tensors(rule)
         rule.prepare()
         moments = fresh_moments(config, self.network.flat)
-        travels = config.keep_optimizer and config.strategy == "cyclic"
+        travels = config.keep_optimizer and self._sequential
         if travels:
             moments = {name: self._on_device(task.model[name]).clone() for name in moments}
         elif config.keep_optimizer:
             moments = {name: rule.state.setdefault(name, fresh) for name, fresh in moments.items()}
-        fit = rule.trainer.fit(rule.gradients, rule.segments, config.local_epochs, "train", moments)
+        correction = self._on_device(task.correction["weights"]).to(self.network.dtype) if task.correction else None
+        fit = rule.trainer.fit(
+            rule.gradients,
+            rule.segments,
+            config.local_epochs,
+            "train",
+            moments,
+            steps=config.local_steps,
+            correction=correction,
+        )
         rule.finish()
 
         metrics: dict[str, float] = {"num-examples": len(task.rows) if fit.images else 0}
-        metrics |= {"train_loss": fit.mean_loss, "images": rule.trainer.images_seen}
+        metrics |= {"train_loss": fit.mean_loss, "images": rule.trainer.images_seen, **rule.logged_metrics()}
+        if fit.images:
+            metrics["received_loss"] = fit.first_loss
         if config.eval_clients and config.evaluates(task.server_round) and self.dataset.test is not None:
             metrics["client_accuracy"] = self.score_test()[1]
         for name, (tensor, value) in received.items():
             rule.state[_PRIVATE + name] = tensor.clone()
             tensor.copy_(value)
         model = self.network.arrays() | (_as_arrays(moments) if travels else {})
-        return Trained(metrics, model, _as_arrays(rule.state))
+        if (fault := config.fault_of(task.client)) not in ("", "wrong-labels"):
+            structure, rng = structure_of(self.network), rule.trainer.generator("fault")
+            model["weights"] = spoilt(
+                fault, config.fault_scale, task.model["weights"], model["weights"], structure, rng
+            )
+        metrics["seconds_training"] = time.perf_counter() - began
+        return Trained(metrics, model, _as_arrays(rule.state), fit.rate_sum)
 
     def score_personalised(self, task: Task) -> dict[str, float]:
-        """On test images in the client's own label proportions. Empty where there are none."""
-        if (test := self.dataset.test) is None:
-            return {}
-        rows = rows_like(self.config, task.client, self.dataset.train.labels[task.rows], test.labels)
-        if not len(rows):
+        """Empty where there are no test images for the client."""
+        if (test := self.dataset.test) is None or not len(rows := self._personal_test_rows(task, test)):
             return {}
         rule = self._begin(task)
         self._put_in_private_tensors(rule)
@@ -92,14 +125,32 @@ class Worker:
     def test_rows(self) -> np.ndarray:
         return fixed_sample(np.arange(len(self.dataset.test or ())), self.config.eval_samples)
 
+    def test_shares(self) -> list[float]:
+        """Each class's share of the test images. The largest is the score of always guessing one class."""
+        assert self.dataset.test is not None
+        labels = self.dataset.test.labels[self.test_rows]
+        return (np.bincount(labels, minlength=len(self.dataset.classes)) / len(labels)).tolist()
+
     def data(self, split: Split, rows: np.ndarray) -> ClientData:
         return ClientData(split, rows, self._preprocess, self.network.architecture.input_size, self.network.device)
+
+    def _personal_test_rows(self, task: Task, test: Split) -> np.ndarray:
+        """Its own site's, or else those that belong to no site, in its own label proportions."""
+        owners = np.full(len(test), -1) if self.dataset.test_owners is None else self.dataset.test_owners
+        if len(own := np.flatnonzero(owners == task.client)):
+            return fixed_sample(own, self.config.personalised_samples)
+        shared = np.flatnonzero(owners < 0)
+        return shared[rows_like(self.config, task.client, self.dataset.train.labels[task.rows], test.labels[shared])]
 
     def _begin(self, task: Task) -> LocalRule:
         self.network.load(task.model)
         state = {name: self._on_device(array) for name, array in task.state.items()}
-        data = self.data(self.dataset.train, task.rows)
-        return self._rule_class(Trainer(self.config, self.network, data, task.client, task.server_round, state))
+        split = self.dataset.train
+        if self.config.fault_of(task.client) == "wrong-labels":
+            split = replace(split, labels=wrong_labels(split.labels, len(self.dataset.classes)))
+        data = self.data(split, task.rows)
+        trainer = Trainer(self.config, self.network, data, task.client, task.server_round, state, self._sequential)
+        return self._rule_class(trainer)
 
     def _put_in_private_tensors(self, rule: LocalRule) -> dict[str, tuple[Tensor, Tensor]]:
         """Returns each such tensor with its received value, which is what goes back to the server."""
@@ -112,6 +163,14 @@ class Worker:
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return as_tensor(array).to(self.network.device)
+
+
+def structure_of(network: Network) -> Structure:
+    layers = [("weights", slice(layer[0].span.start, layer[-1].span.stop)) for layer in network.layers()]
+    buffers = network.statistics
+    statistics = slice(buffers[0].span.start, buffers[-1].span.stop) if buffers else slice(0, 0)
+    dormant = [segment.span.start for segment in network.parameters if network.is_dormant(segment)]
+    return Structure(layers, "weights", statistics, dormant)
 
 
 def _as_arrays(tensors: dict[str, torch.Tensor]) -> Model:

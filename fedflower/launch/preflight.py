@@ -20,16 +20,17 @@ def local_inputs(config: Config) -> Inputs:
     return Inputs.load(config)
 
 
-def check_run(settings: Mapping[str, Any]) -> "Experiment":
+def check_run(request: Config | Mapping[str, Any]) -> "Experiment":
     """Build all that the server will build. What needs no torch comes first, so that most errors are instant."""
-    if settings.get("resume"):
-        resumption = plan_resumption(settings)
+    if not isinstance(request, Config) and request.get("resume"):
+        resumption = plan_resumption(request)
+        resumption.check_code()
         resumption.check_place(simulated=True)
         with locked(resumption.run.path):
             from fedflower.server.run_folder import reopen
 
             return reopen(resumption)
-    config = Config.parse(settings)
+    config = request if isinstance(request, Config) else Config.parse(request)
     folder = Path(config.output_dir or "runs").expanduser().resolve()
     if config.output_dir:
         check_unused(folder)

@@ -4,10 +4,12 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from io import TextIOWrapper
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedflower.base.errors import InputError, RunError
+from fedflower.base.plugins import is_plugin, source_files
 from fedflower.config import Config, Scalar
 from fedflower.launch.progress import Display, RunOutcome
 from fedflower.launch.submission import submit
@@ -24,9 +26,13 @@ _NODES_PER_WORKER = 4  # Flower hands on one message per node and tenth of a sec
 
 
 def run_one(
-    settings: Settings, nodes: int | None = None, superlink: str | None = None, quiet: bool = False
+    settings: Config | Settings, nodes: int | None = None, superlink: str | None = None, quiet: bool = False
 ) -> RunOutcome:
     """A new run, or with the key `resume` a stored one. Raises InputError or RunError unless it finishes."""
+    if isinstance(settings, Config) and settings.resume:
+        settings = settings.to_dict()
+    elif not isinstance(settings, Config) and not settings.get("resume"):
+        settings = Config.parse(settings)
     with Display(["run"], quiet) as display:
         if superlink:
             _run_remotely(settings, nodes, superlink, display)
@@ -51,7 +57,8 @@ def simulate(
     queue_file = connection.scratch / "queue.json"
     queue_file.write_text(json.dumps(queue))
     federation = federation_config(placement, threads, nodes)
-    with open(log_file, "a", encoding="utf-8") as log:
+    # Unbuffered, so that a full disk leaves nothing to fail when the log is closed.
+    with TextIOWrapper(open(log_file, "ab", buffering=0), "utf-8", write_through=True) as log:
         submit(connection, {"queue": str(queue_file)}, federation, display, log)
 
 
@@ -74,7 +81,7 @@ def mark_if_abandoned(folder: Path, error: BaseException) -> None:
             set_status(folder, *(("stopped", "Stopped on request.") if is_interrupt else ("failed", str(error))))
 
 
-def _run_locally(settings: Settings, nodes: int | None, display: Display) -> None:
+def _run_locally(settings: Config | Settings, nodes: int | None, display: Display) -> None:
     folder = None
     try:
         with private_superlink() as connection:
@@ -87,7 +94,7 @@ def _run_locally(settings: Settings, nodes: int | None, display: Display) -> Non
             config, placement = experiment.config, place(experiment)
             del experiment
             folder = Path(config.resume) if config.resume else new_folder(config)
-            request = settings if config.resume else config.replace(output_dir=str(folder)).to_dict()
+            request = config.to_dict() | {"output-dir": str(folder)} if isinstance(settings, Config) else settings
             simulate(connection, [request], placement, config.threads, nodes, display, folder / LOG_FILE)
     except (KeyboardInterrupt, RunError) as error:
         if folder and (folder / "run.json").exists():
@@ -96,12 +103,15 @@ def _run_locally(settings: Settings, nodes: int | None, display: Display) -> Non
         raise
 
 
-def _run_remotely(settings: Settings, nodes: int | None, name: str, display: Display) -> None:
-    if not settings.get("resume"):
+def _run_remotely(settings: Config | Settings, nodes: int | None, name: str, display: Display) -> None:
+    if isinstance(settings, Config):
         from fedflower.experiment.graphs import topology_of, with_embedded_topology
 
-        config = with_embedded_topology(Config.parse(settings))
-        if config.strategy == "gossip":
+        config = settings
+        # A strategy of the user's may exist on the server alone, which then builds the graph.
+        is_known = not is_plugin(config.strategy) or source_files(config.strategy)
+        if is_known and config.traits.uses_graph:
+            config = with_embedded_topology(config)
             topology_of(config)
         settings = config.to_dict()
     with named_superlink(name) as connection:

@@ -2,16 +2,21 @@
 
 import shutil
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 
 import tomli_w
 
 import fedflower
-from fedflower.config import Config
+from fedflower.base.plugins import is_installed, is_plugin, source_files
+from fedflower.config import KEYS, Config, Scalar
 
 
-def stage_app(target: Path) -> Path:
-    """Holds the code alone: Flower walks the whole of an app's folder, and a checkout may hold much else."""
+def stage_app(target: Path, settings: Mapping[str, Scalar] | None = None) -> Path:
+    """Holds the code alone: Flower walks the whole of an app's folder, and a checkout may hold much else.
+
+    The user's own modules that `settings` name go along, so that a remote server and its devices have them.
+    """
     package = Path(fedflower.__file__).parent
     is_wheel = (package / "app.toml").exists()
     sources = {package: target / "fedflower"}
@@ -20,8 +25,25 @@ def stage_app(target: Path) -> Path:
     for source, destination in sources.items():
         shutil.copytree(source, destination, ignore=shutil.ignore_patterns("__pycache__", "*.pyi", "*.toml"))
 
+    own = _own_files(settings or {})
+    for name, file in own.items():
+        shutil.copyfile(file, target / name)
+
     project = tomllib.loads((package / "app.toml" if is_wheel else package.parent / "pyproject.toml").read_text())
     metadata = {key: value for key, value in project["project"].items() if key not in ("readme", "license")}
-    app = {**project["tool"]["flwr"]["app"], "fab-include": ["fedflower/**/*.py"], "config": Config().to_dict()}
+    app = {**project["tool"]["flwr"]["app"], "fab-include": ["fedflower/**/*.py", *own], "config": Config().to_dict()}
     (target / "pyproject.toml").write_text(tomli_w.dumps({"project": metadata, "tool": {"flwr": {"app": app}}}))
     return target
+
+
+def _own_files(settings: Mapping[str, Scalar]) -> dict[str, Path]:
+    """Loose modules only. A package, or code that opens files beside itself, must be installed on every machine."""
+    own: dict[str, Path] = {}
+    for key, spec in settings.items():
+        if key in KEYS and KEYS[key].plugin and not KEYS[key].path and is_plugin(str(spec)):
+            files = source_files(str(spec))
+            if not any(
+                "/" in name or is_installed(file) or b"__file__" in file.read_bytes() for name, file in files.items()
+            ):
+                own |= files
+    return own

@@ -4,6 +4,7 @@ import re
 import subprocess
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TextIO
 
 import tomli_w
@@ -22,7 +23,7 @@ def submit(
     connection: Connection, settings: Mapping[str, Scalar], federation: str, display: Display, log: TextIO | None
 ) -> None:
     """Returns when every run has ended. An interrupt stops the run on a named SuperLink too."""
-    app = stage_app(connection.scratch / "app")
+    app = stage_app(connection.scratch / "app", {} if connection.private_port else settings)
     config_file = connection.scratch / "run-config.toml"
     config_file.write_text(tomli_w.dumps({**settings, "emit-events": True}), "utf-8")
     command = ["flwr", "run", str(app), connection.name, "--stream", "--run-config", str(config_file)]
@@ -47,8 +48,9 @@ def submit(
                     line = event.prose()
                 last_lines.append(line)
                 if log:
-                    log.write(line)
-                    log.flush()
+                    with suppress(OSError):  # on a full disk, the server must live to say so
+                        log.write(line)
+                        log.flush()
                 if not run_id and (started := re.search(r"started run (\d+)", line)):
                     run_id = started[1]
                 if event:

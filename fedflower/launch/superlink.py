@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedflower.base.errors import RunError
+from fedflower.base.plugins import SEARCH_PATH
 from fedflower.launch import supervisor
 
 _START_SECONDS = 120
@@ -59,6 +60,7 @@ def private_superlink() -> Iterator[Connection]:
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.5",
         "OPENBLAS_NUM_THREADS": "1",
+        SEARCH_PATH: os.pathsep.join(sys.path),
     }
     environment["no_proxy"] = environment["NO_PROXY"] = ",".join(
         filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])

@@ -117,10 +117,6 @@ def note(text: str) -> None:
     emit(Note(text=text))
 
 
-def announce(topic: Topic, text: str) -> None:
-    note(text)
-
-
 def read_event(line: str) -> Event | None:
     # Not always at the start: another thread may have left its own line unfinished.
     _, found, content = line.partition(_JSON_PREFIX)
@@ -128,6 +124,17 @@ def read_event(line: str) -> Event | None:
         return _ANY_EVENT.validate_json(content) if found else None
     except ValidationError:
         return None
+
+
+def announce(topic: Topic, text: str) -> None:
+    """For programs that write their own lines in the form of the prose."""
+    print(_prose(topic, text), end="", flush=True)
+
+
+def parse_announcement(line: str) -> tuple[Topic, str] | None:
+    """For programs that follow the prose of a plain `flwr run`."""
+    topic, _, text = line.rstrip("\r\n").partition(PREFIX)[2].partition(": ")
+    return (Topic(topic), text) if topic in list(Topic) else None
 
 
 def _prose(topic: Topic, text: str) -> str:

@@ -1,10 +1,15 @@
 """What the server and the ClientApp tell each other, beside the strategies' own records."""
 
+from functools import cached_property
+
 from pydantic import BaseModel, ConfigDict
 
 from fedflower.config import KEYS, Config, Role, Scalar
+from fedflower.strategies import Layout, Traits
 
 TASK, STATE, HAS_STATE = "task", "state", "has-state"
+TEST_SHARE = "test-share."
+"""With a class's number after it: its share of a device's test images."""
 
 
 class Job(BaseModel):
@@ -21,8 +26,13 @@ class Job(BaseModel):
     input_size: int
     fast_path: bool
     server_has_test: bool
+    traits: Traits
+    has_own_turn: bool
+    layout: Layout
+    plugin_hashes: dict[str, str]
+    """Of the user's code that runs on the nodes."""
 
-    @property
+    @cached_property
     def config(self) -> Config:
         return Config.parse(self.settings)
 

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from fedflower.base.errors import InputError
+from fedflower.config import keys_where
 from fedflower.runs.reader import Run
 
 NUMERIC_METRICS = (
     "seconds", "train_loss", "test_loss", "test_accuracy", "personalised_accuracy", "generalization_gap",
     "consensus_distance", "images_trained", "bytes_per_client", "bytes_busiest_client", "bytes_server", "bytes_total",
-    "bytes_relayed",
+    "bytes_relayed", "bytes_uploaded", "majority_accuracy",
 )  # fmt: skip
-_DATA_KEYS = ("dataset", "image_size", "image_column", "label_column", "test_share", "partition", "classes")
+_DATA_KEYS = keys_where(lambda key: key.owner == "data" or key.reads_data)
 
 
 def check_metrics(run: Run) -> None:
@@ -52,6 +53,17 @@ def check_distinct_seeds(repeats: Sequence[Run]) -> None:
             )
 
 
+def without_repeats(runs: Sequence[Run]) -> list[Run]:
+    """A study may hold one run twice, under values of a key that had no effect on it. The first one counts."""
+    firsts: dict[object, Run] = {}
+
+    def is_repeat(run: Run) -> bool:
+        first = firsts.setdefault((run.path.parent, *run.config.deciding_settings(run.traits).items()), run)
+        return first.config != run.config and (run.path.parent.parent / "study.json").is_file()
+
+    return [run for run in runs if not is_repeat(run)]
+
+
 def _fingerprint(run: Run) -> str | None:
     return (run.info.get("data") or {}).get("fingerprint")
 
@@ -60,4 +72,4 @@ def _study_varies_data(first: Run, second: Run) -> bool:
     """A sweep may have the data as an axis. The labels then name it, and no mean or verdict crosses it."""
     study = first.path.parent.parent
     same_study = study == second.path.parent.parent and (study / "study.json").is_file()
-    return same_study and any(getattr(first.config, key) != getattr(second.config, key) for key in _DATA_KEYS)
+    return same_study and any(first.config.to_dict()[key] != second.config.to_dict()[key] for key in _DATA_KEYS)

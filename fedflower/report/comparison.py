@@ -1,17 +1,19 @@
 """What a set of runs shows: groups over seeds, their table, and the verdict on gossip against FedAvg."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedflower.base.errors import InputError
 from fedflower.base.machine import in_bytes
-from fedflower.report.checks import check_metrics, check_same_data
+from fedflower.report.baseline import UNEVEN, Duel, find_duels, overall_against
+from fedflower.report.checks import check_metrics, check_same_data, without_repeats
 from fedflower.report.groups import Group, group_runs
+from fedflower.report.method_names import study_of
 from fedflower.report.table import Column, Table, count, percent
 from fedflower.report.verdict import Pair, find_pairs, overall_sentence
+from fedflower.report.warnings import listed, run_warnings
 from fedflower.runs.reader import Run
-
-_UNEVEN_TRAFFIC = 1.25
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,14 @@ class Comparison:
     """Unfinished runs, which count in no mean."""
     twins: list[Run]
     """Runs that repeat another with one image swapped. They measure stability, and would only double every curve."""
+    duels: list[Duel] = field(default_factory=list)
+    """With a baseline, these give the verdicts."""
 
     @property
     def verdicts(self) -> list[str]:
         """A sentence per pair, then one overall. Empty where no gossip group has a FedAvg partner."""
+        if self.duels:
+            return [*(duel.sentence for duel in self.duels), overall_against(self.duels)]
         return [*(pair.sentence for pair in self.pairs), overall_sentence(self.pairs)] if self.pairs else []
 
     @property
@@ -34,7 +40,15 @@ class Comparison:
         left_out = [f"{describe_unfinished(run)} It is left out of the means." for run in self.left_out]
         twins = [f"Twin runs, with one image swapped, are left out of the tables and curves ({len(self.twins)} runs)."]
         return list(
-            dict.fromkeys([*left_out, *(twins if self.twins else ()), *self._unpaired(), *self._uneven_traffic()])
+            dict.fromkeys(
+                [
+                    *left_out,
+                    *self._warnings(),
+                    *(twins if self.twins else ()),
+                    *(note for duel in self.duels for note in duel.uneven_costs()),
+                    *(() if self.duels else (*self._unpaired(), *self._uneven_traffic())),
+                ]
+            )
         )
 
     def table(self) -> tuple[list[str], list[list[str]]]:
@@ -54,10 +68,24 @@ class Comparison:
         table = Table(columns, rows)
         return table.header, table.text_rows
 
+    def _warnings(self) -> Iterator[str]:
+        runs = [run for group in self.groups for run in group.runs]
+        affected: dict[str, list[str]] = {}
+        for run in runs:
+            for warning in run_warnings(run):
+                affected.setdefault(warning, []).append(run.path.name)
+        for warning, names in affected.items():
+            where = "Every run" if len(names) == len(runs) else listed(names)
+            yield warning if len(runs) == 1 else f"{where}: {warning}"
+        versions = {(spec, found) for run in runs for spec, found in run.info.get("plugins", {}).items()}
+        for spec, number in Counter(spec for spec, _ in sorted(versions)).items():
+            if number > 1:
+                yield f"These runs were trained with {number} different versions of the code of {spec}."
+
     def _unpaired(self) -> Iterator[str]:
         paired = {pair.gossip for pair in self.pairs}
-        alone = [group.label for group in self.groups if group.config.strategy == "gossip" and group not in paired]
-        if alone and any(group.config.strategy == "fedavg" for group in self.groups):
+        alone = [group.label for group in self.groups if group.mode.uses_graph and group not in paired]
+        if alone and any(group.mode.is_centralized for group in self.groups):
             yield (
                 f"No verdict for {'; '.join(alone[:4])}{f' and {len(alone) - 4} more' if len(alone) > 4 else ''}: "
                 "no finished FedAvg run has the matched clients per round and the same other settings."
@@ -65,28 +93,37 @@ class Comparison:
 
     def _uneven_traffic(self) -> Iterator[str]:
         for pair in self.pairs:
-            server = _busiest_node(pair.fedavg)
-            if pair.factor == 1 and server and (ratio := _busiest_node(pair.gossip) / server) > _UNEVEN_TRAFFIC:
-                yield (
-                    f"The match is not exact: the busiest client of {pair.gossip.mode_label} moves {ratio:.1f} times "
-                    f"the bytes of the server of {pair.fedavg.mode_label}."
-                )
+            sides = [
+                (_busiest_node(pair.gossip), f"the busiest client of {pair.gossip.mode_label}"),
+                (_busiest_node(pair.fedavg), f"the server of {pair.fedavg.mode_label}"),
+            ]
+            (less, lighter), (more, heavier) = sorted(sides)
+            if pair.factor == 1 and less and more / less > UNEVEN:
+                yield f"The match is not exact: {heavier} moves {more / less:.1f} times the bytes of {lighter}."
 
 
-def compare_runs(runs: Sequence[Run]) -> Comparison:
+def compare_runs(runs: Sequence[Run], baseline: str = "") -> Comparison:
     """Group the finished runs by their settings. A run on its own counts whether or not it has finished."""
     counted = [run for run in runs if run.status == "finished" or len(runs) == 1]
     left_out = [run for run in runs if run.status != "finished" and len(runs) > 1]
     if not counted:
         reasons = "".join(f"\n{describe_unfinished(run)}" for run in left_out)
         raise InputError(f"No run has finished, so there is nothing to compare. Report one run at a time.{reasons}")
+    counted = without_repeats(counted)
     for run in counted:
         check_metrics(run)
     check_same_data(counted)
     originals = [run for run in counted if not run.config.substitution]
     twins = [run for run in counted if originals and run.config.substitution]
     groups = group_runs(originals or counted)
-    return Comparison(groups, find_pairs(groups), left_out, twins)
+    duels = find_duels(groups, baseline) if baseline.strip() else _duels_of_the_study(groups)
+    return Comparison(groups, find_pairs(groups), left_out, twins, duels)
+
+
+def _duels_of_the_study(groups: Sequence[Group]) -> list[Duel]:
+    """None while its baseline has no finished run."""
+    baseline = study_of(groups[0].runs[0]).get("baseline")
+    return find_duels(groups, baseline) if baseline and any(group.arm == baseline for group in groups) else []
 
 
 def describe_unfinished(run: Run) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedflower.base.machine import in_bytes, in_time
 from fedflower.report import pictures, tables, trends
+from fedflower.report.colours import colours_of
 from fedflower.report.comparison import Comparison, describe_unfinished
 from fedflower.report.curves import CURVES, client_accuracy_chart, curve_chart
 from fedflower.report.drawing import Chart
@@ -57,8 +58,8 @@ def gather(found: Found, comparison: Comparison, folders: Sequence[Path], smooth
 
 
 def _sections(comparison: Comparison, runs: Sequence[Run], folders: Sequence[Path], smooth: int) -> list[Section]:
-    groups, facets = comparison.groups, facets_of(comparison)
-    gossip = [group for group in groups if group.config.strategy == "gossip"]
+    groups, facets, colours = comparison.groups, facets_of(comparison), colours_of(comparison.groups)
+    gossip = [group for group in groups if group.mode.uses_graph]
 
     def curves(*names: str) -> dict[str, Chart | None]:
         return {name: curve_chart(CURVES[name], facets, smooth) for name in names}
@@ -66,7 +67,7 @@ def _sections(comparison: Comparison, runs: Sequence[Run], folders: Sequence[Pat
     # On its own, a setting's curve by compute is its curve by round again.
     by_compute = curve_chart(CURVES["accuracy-by-compute"], facets if len(groups) > 1 else [], smooth)
     consensus = curve_chart(
-        CURVES["consensus-distance"], facets_by_setting(gossip) if comparison.pairs else facets, smooth
+        CURVES["consensus-distance"], facets_by_setting(gossip, colours) if comparison.pairs else facets, smooth
     )
     return [
         Section("Stability", borrowed=pictures.stability_charts(folders)),
@@ -76,7 +77,7 @@ def _sections(comparison: Comparison, runs: Sequence[Run], folders: Sequence[Pat
             {
                 "final-accuracy": trends.final_accuracy_chart(groups),
                 "participation": trends.participation_chart(groups),
-                "mode-gap": trends.mode_gap_chart(comparison.pairs),
+                "mode-gap": trends.mode_gap_chart(comparison.pairs, colours),
                 "fleet-size": trends.fleet_size_chart(groups),
                 **curves("accuracy-by-round", "personalised-accuracy"),
                 "client-accuracy": client_accuracy_chart(groups),

@@ -8,7 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
-from fedflower.report.drawing import BLUE, INK, Chart, as_percent, as_whole_numbers, new_axes, render
+from fedflower.report.colours import colours_of
+from fedflower.report.drawing import INK, Chart, as_percent, as_whole_numbers, new_axes
 from fedflower.report.facets import Facet, Series
 from fedflower.report.groups import Group
 from fedflower.report.spread import hann_smoothed
@@ -111,10 +112,11 @@ def curve_chart(curve: Curve, facets: Sequence[Facet], smooth: int) -> Chart | N
         caption += " Lines are means; bands span the seeds."
     if smooth > 1:
         caption += f" Smoothed over {smooth} rounds."
-    return Chart(curve.title, caption, [render(axes) for axes in all_axes])
+    return Chart.of(curve.title, caption, all_axes)
 
 
 def client_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
+    colours = colours_of(groups)
     scored = [group for group in groups if any(line.get("client_accuracy") for line in group.runs[0].metrics)]
     all_axes = []
     for group in scored[:_MOST_CLIENT_PANELS]:
@@ -127,8 +129,8 @@ def client_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
         low, median, high = np.array([np.percentile(scores, [0, 50, 100]) for scores in by_round.values()]).T
         axes = new_axes(f"{group.label}, seed {run.config.seed}" if len(groups) > 1 else "", "Round", "Test accuracy")
         marker = "o" if len(by_round) <= _MARKED_POINTS else ""
-        _draw_band(axes, np.array(list(by_round)), low, high, BLUE)
-        axes.plot(list(by_round), median, color=BLUE, marker=marker, markersize=3, label="Median client")
+        _draw_band(axes, np.array(list(by_round)), low, high, colours[group])
+        axes.plot(list(by_round), median, color=colours[group], marker=marker, markersize=3, label="Median client")
         if whole := run.curve("test_accuracy"):
             axes.plot(list(whole), list(whole.values()), color=INK, marker=marker, markersize=3, label="Global model")
         as_percent(axes)
@@ -140,7 +142,7 @@ def client_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
     caption = "Each client's model after its local training, on the test images; the band spans worst to best client."
     if len(scored) > len(all_axes):
         caption += f" The first {len(all_axes)} of {len(scored)} settings."
-    return Chart("Accuracy of the clients' models", caption, [render(axes) for axes in all_axes])
+    return Chart.of("Accuracy of the clients' models", caption, all_axes)
 
 
 def share_limits(all_axes: Sequence[Axes]) -> None:
@@ -165,7 +167,8 @@ def _trace(line: Series, curve: Curve, smooth: int) -> _Trace | None:
 def _draw_trace(axes: Axes, trace: _Trace) -> None:
     colour, marker = trace.line.colour, "o" if len(trace.x) <= _MARKED_POINTS else ""
     mean = trace.seeds.mean(axis=0)
-    axes.plot(trace.x, mean, color=colour, linewidth=1.5, marker=marker, markersize=3, label=trace.line.label)
+    style = (0, trace.line.dashes) if trace.line.dashes else "-"
+    axes.plot(trace.x, mean, color=colour, ls=style, linewidth=1.5, marker=marker, markersize=3, label=trace.line.label)
     if len(trace.seeds) > 1:
         _draw_band(axes, trace.x, trace.seeds.min(axis=0), trace.seeds.max(axis=0), colour)
 

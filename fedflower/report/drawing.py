@@ -6,10 +6,12 @@ import textwrap
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -35,6 +37,22 @@ class Chart:
     title: str
     caption: str
     panels: Sequence[Image.Image]
+    figures: Sequence[Figure] = ()
+    """Behind the panels, unless those came from files."""
+
+    @classmethod
+    def of(cls, title: str, caption: str, all_axes: Sequence[Axes]) -> "Chart":
+        figures = [cast(Figure, axes.figure) for axes in all_axes]
+        return cls(title, caption, [render(axes) for axes in all_axes], figures)
+
+    def pdf(self) -> bytes:
+        """A page of vector graphics for each panel. Publishers refuse matplotlib's usual Type 3 fonts."""
+        stream = io.BytesIO()
+        with rc_context({"pdf.fonttype": 42}), PdfPages(stream, metadata={"CreationDate": None}) as pages:
+            for figure in self.figures:
+                figure.set_layout_engine("none")  # it was laid out for the PNG
+                pages.savefig(figure)
+        return stream.getvalue()
 
     def sheet(self) -> Image.Image:
         """All panels in one image."""
@@ -96,7 +114,7 @@ def render(axes: Axes) -> Image.Image:
         figure.set_figheight(figure.get_figheight() + _LEGEND_ROW * math.ceil(lines / columns))
         legend = figure.legend(
             handles, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=8.5, labelcolor=INK,
-            handlelength=1.5, handletextpad=0.5, columnspacing=1.2,
+            handlelength=2, handletextpad=0.5, columnspacing=1.2,
         )  # fmt: skip
         for text in legend.get_texts():
             text.set_parse_math(False)

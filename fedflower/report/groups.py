@@ -2,25 +2,26 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import PurePath
 from typing import Any, TypeVar
 
 from fedflower.base.errors import InputError
-from fedflower.config import FIELDS, Config
+from fedflower.config import FIELDS, KEYS, Config, keys_where
 from fedflower.experiment.graphs import topology_of
 from fedflower.report.checks import check_distinct_seeds
-from fedflower.report.settings import MODE_KEYS, Settings, settings_of, show_setting
+from fedflower.report.method_names import NAMED_BY_METHOD as NAMED_BY_METHOD
+from fedflower.report.method_names import MethodName, arm_name, method_name, short
+from fedflower.report.settings import MODE_KEYS, Settings, settings_of
 from fedflower.report.spread import Spread
 from fedflower.runs.reader import Run
+from fedflower.strategies import Traits
 from fedflower.topologies import KINDS, Topology
 
 METHOD = "method"
-NAMED_BY_METHOD = frozenset({"strategy", "clients-per-round", "topology", "topology-data"})
-_STRATEGY_NAMES = {"gossip": "Gossip", "fedavg": "FedAvg", "cyclic": "Cyclic", "pfedla": "pFedLA"}
-_WORDING = {"num-clients": "{} clients", "num-server-rounds": "{} rounds", "model": "{}", "local-rule": "{}"}
-_OPTIMIZER_KEYS = ("optimizer", "learning-rate", "momentum", "weight-decay")
+_WORDING = {"num-clients": "{} clients", "num-server-rounds": "{} rounds", "model": "{}", "fault": "{}"}
+# Methods are tuned one by one, so these keys often differ between them. A table gives what the labels leave out.
+_TUNED_KEYS = keys_where(lambda key: key.owner in ("optimizer", "rule", "strategy", "exchange"))
 
 Item = TypeVar("Item")
 
@@ -31,10 +32,21 @@ class Group:
     settings: Settings
     traits: dict[str, str]
     """The parts of the label: the method first, then each setting that varies between the groups."""
+    method: MethodName
+    arm: str = ""
+    """The name that a sweep gave it, which then stands for the method."""
 
     @property
     def config(self) -> Config:
         return self.runs[0].config
+
+    @property
+    def mode(self) -> Traits:
+        return self.runs[0].traits
+
+    @property
+    def has_learned(self) -> bool:
+        return all(run.has_learned for run in self.runs)
 
     @property
     def label(self) -> str:
@@ -53,7 +65,7 @@ class Group:
     def topology(self) -> Topology | None:
         """Only from what the run folder holds: a report opens no graph file, and runs no user's code."""
         config = self.config
-        if config.strategy != "gossip" or not (config.topology_data or config.topology in KINDS):
+        if not self.mode.uses_graph or not (config.topology_data or config.topology in KINDS):
             return None
         try:
             return topology_of(config)
@@ -68,6 +80,10 @@ class Group:
 
     def task_label(self, without: Collection[str] = ()) -> str:
         return self.describe(without={METHOD, *MODE_KEYS, *without})
+
+    def has_task_of(self, other: "Group") -> bool:
+        """Whether the labels agree in all that both name beside the method."""
+        return all(text == other.traits.get(key, text) for key, text in self.traits.items() if key != METHOD)
 
     def accuracy(self, which: str = "final", metric: str = "test_accuracy") -> Spread | None:
         values = tuple(scores[which] for run in self.runs if (scores := run.accuracy(metric)))
@@ -90,22 +106,34 @@ def bucket(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
-    repeats = bucket(sorted(runs, key=lambda run: run.config.seed), lambda run: tuple(settings_of(run.config).items()))
-    members = sorted(((settings_of(same[0].config), same) for same in repeats), key=lambda member: _order(member[0]))
+    repeats = bucket(sorted(runs, key=lambda run: run.config.seed), lambda run: tuple(_settings(run).items()))
+    members = sorted(
+        ((_settings(same[0]), same) for same in repeats), key=lambda member: _order(member[0], member[1][0].traits)
+    )
     every = [settings for settings, _ in members]
-    varying = [key for key in varying_keys(every) if not _follows_model(key, every)]
     some_sample = any(s.get("clients-per-round", s["num-clients"]) != s["num-clients"] for s in every)
+    unlabelled = [
+        Group(tuple(same), settings, {}, method_name(same[0], settings, some_sample), arm_name(same[0]))
+        for settings, same in members
+    ]
+    varying = varying_keys(every)
+    within_methods = _varying_within(unlabelled, lambda group: (group.settings["model"], group.arm or group.method))
+    within_arms = _varying_within(unlabelled, lambda group: group.arm or group)
     groups, labels = [], Counter[tuple[str, ...]]()
-    for settings, same in members:
-        check_distinct_seeds(same)
-        traits = {METHOD: _method(settings, some_sample, names_rule="local-rule" not in varying)}
-        for key in varying:
-            if key in settings and key not in NAMED_BY_METHOD:
-                traits[key] = _WORDING.get(key, key + " {}").format(_short(settings[key]))
+    for group in unlabelled:
+        check_distinct_seeds(group.runs)
+        traits = {METHOD: group.arm or str(group.method)}
+        if group.arm:
+            shown = within_arms - {"topology-data"}
+        else:
+            shown = (set(varying) - set(_TUNED_KEYS) | within_methods) - group.method.covered
+        for key in (key for key in varying if key in shown and key in group.settings):
+            if key != "local-steps" or group.settings[key]:
+                traits[key] = _WORDING.get(key, key + " {}").format(short(group.settings[key]))
         labels[label := tuple(traits.values())] += 1
         if labels[label] > 1:  # two files of one name
             traits[METHOD] += f" ({labels[label]})"
-        groups.append(Group(tuple(same), settings, traits))
+        groups.append(replace(group, traits=traits))
     return groups
 
 
@@ -113,35 +141,21 @@ def varying_keys(every: Sequence[Settings]) -> list[str]:
     return [key for key in FIELDS if len({settings[key] for settings in every if key in settings}) > 1]
 
 
-def _follows_model(key: str, every: Sequence[Settings]) -> bool:
-    """Where each model brings its own optimizer, the model's name stands for both, and keeps the label short."""
-    same_models = bucket(every, lambda settings: settings["model"])
-    return key in _OPTIMIZER_KEYS and not any(key in varying_keys(same) for same in same_models)
+def _varying_within(groups: Sequence[Group], kind: Callable[[Group], Hashable]) -> set[str]:
+    return {key for same in bucket(groups, kind) for key in varying_keys([group.settings for group in same])}
 
 
-def _order(settings: Settings) -> tuple[Any, ...]:
+def _settings(run: Run) -> Settings:
+    return settings_of(run.config, run.traits)
+
+
+def _order(settings: Settings, mode: Traits) -> tuple[Any, ...]:
     """By task, then gossip from sparse to dense, then the rest by their clients per round."""
-    task = [(key, value != "plain", value) for key, value in settings.items() if key not in MODE_KEYS]
+    ranks = [(key, bool(KEYS[key].plugin) and value != KEYS[key].default, value) for key, value in settings.items()]
     topology = settings.get("topology")
     return (
-        task,
-        list(_STRATEGY_NAMES).index(str(settings["strategy"])),
+        [rank for rank in ranks if rank[0] not in MODE_KEYS],
+        (not mode.uses_graph, not mode.is_centralized, ":" in str(settings["strategy"]), str(settings["strategy"])),
         KINDS.index(str(topology)) if topology in KINDS else len(KINDS),
-        [(key, value) for key, value in settings.items() if key in MODE_KEYS],
+        [rank for rank in ranks if rank[0] in MODE_KEYS],
     )
-
-
-def _method(settings: Settings, names_count: bool, names_rule: bool) -> str:
-    name = _STRATEGY_NAMES[str(settings["strategy"])]
-    if "topology" in settings:
-        name += f" {_short(settings['topology'])}"
-    if names_count and "clients-per-round" in settings:
-        name += f"-{settings['clients-per-round']}"
-    if names_rule and settings["local-rule"] != "plain":
-        name += f" with {_short(settings['local-rule'])}"
-    return name
-
-
-def _short(value: Any) -> str:
-    text = show_setting(value)
-    return PurePath(text).name if PurePath(text).is_absolute() else text or '""'

@@ -113,8 +113,9 @@ _TEMPLATE = """\
 <details{{ " open" if report.verdicts | length <= 9 }}><summary>Each comparison</summary>
 <ul>{% for sentence in report.verdicts[:-1] %}<li>{{ sentence }}</li>{% endfor %}</ul>
 </details>
-<p class="caption">A side is ahead when its worst seed beats the other's best in final test accuracy. At matched
-bandwidth, FedAvg's server serves about as many clients per round as a gossip client has neighbours.</p>
+<p class="caption">A side is ahead when its worst seed beats the other's best in final test accuracy.
+{% if "bandwidth" in report.verdicts[0] %}At matched bandwidth, FedAvg's server serves about as many clients per round
+as a gossip client has neighbours.{% endif %}</p>
 </div>
 {% endif %}
 {% if report.notes %}<div class="notes">{% for note in report.notes %}<p>{{ note }}</p>{% endfor %}</div>{% endif %}
@@ -138,8 +139,8 @@ bandwidth, FedAvg's server serves about as many clients per round as a gossip cl
 <details><summary>Settings that all runs share</summary>{{ facts(report.settings, "facts") }}</details>
 <details><summary>Data, hardware and versions</summary>{{ facts(report.environment, "facts") }}</details>
 </main>
-<footer>Written by fedflower. The folder “report” beside this file has the figures as PNG, and the tables as CSV and
-LaTeX.</footer>
+<footer>Written by fedflower. The folder “report” beside this file has the figures as PNG and PDF, and the tables as
+CSV and LaTeX.</footer>
 </body>
 </html>
 """

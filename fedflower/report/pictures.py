@@ -7,17 +7,15 @@ import numpy as np
 from PIL import Image
 
 from fedflower.base.errors import InputError
-from fedflower.report.drawing import INK, MUTED, Chart, new_axes, render, set_title
+from fedflower.config import keys_where
+from fedflower.report.drawing import INK, MUTED, Chart, new_axes, set_title
 from fedflower.report.graph_drawing import draw_topology
 from fedflower.report.groups import Group, bucket
 from fedflower.report.split_drawing import draw_label_counts
 from fedflower.runs.reader import Run, read_json
 
 _MOST_PANELS = 9
-_SPLIT_KEYS = (
-    "dataset", "num-clients", "partition", "dirichlet-alpha", "dirichlet-disjoint", "labels-per-client",
-    "samples-per-client",
-)  # fmt: skip
+_SPLIT_KEYS = ("dataset", "num-clients", *keys_where(lambda key: key.owner == "split"))
 
 
 def split_chart(groups: Sequence[Group]) -> Chart | None:
@@ -33,9 +31,9 @@ def split_chart(groups: Sequence[Group]) -> Chart | None:
         colour_bar = axes.figure.axes[-1]
         colour_bar.tick_params(labelsize=9, labelcolor=MUTED)
         colour_bar.yaxis.label.set(size=9.5, color=INK)
-        panels.append(render(axes))
+        panels.append(axes)
     caption = "A column is a client and a row a class; darker is more images." + _omitted(len(splits))
-    return Chart("The split", caption, panels) if panels else None
+    return Chart.of("The split", caption, panels) if panels else None
 
 
 def graph_chart(groups: Sequence[Group]) -> Chart | None:
@@ -48,9 +46,9 @@ def graph_chart(groups: Sequence[Group]) -> Chart | None:
         axes = new_axes(height=3.4)
         draw_topology(axes, topology)
         set_title(axes, axes.get_title())
-        panels.append(render(axes))
+        panels.append(axes)
     caption = "Linked clients exchange models; a large graph is drawn as a matrix." + _omitted(len(graphs))
-    return Chart("The graph", caption, panels) if panels else None
+    return Chart.of("The graph", caption, panels) if panels else None
 
 
 def cka_charts(runs: Sequence[Run]) -> list[Chart]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fedflower.config import Scalar
 from fedflower.report.settings import Settings
+from fedflower.strategies import FedAvg, Gossip
 
 MODES_PAPER = "Which mode is better for federated learning? Centralized or Decentralized"
 TRANSFORMERS_PAPER = "The Prospect of Enhancing Large-Scale Heterogeneous Federated Learning with Transformers"
@@ -15,8 +16,10 @@ Recipe = Mapping[str, Scalar | tuple[Scalar, ...]]
 _TRAINING_IMAGES = 50_000
 _CIFAR10: Recipe = {
     "dataset": ("cifar10", "uoft-cs/cifar10"), "image-size": (0, 32), "eval-samples": 0, "dropout-rate": 0,
-    "substitution": 0,
+    "substitution": 0, "aggregator": "mean", "compression": "none", "local-steps": 0,
 }  # fmt: skip
+
+_PLAIN_SERVER: Recipe = {"server-optimizer": "none", "server-learning-rate": (0, 1)}
 
 _MODES_RECIPE: Recipe = {
     **_CIFAR10, "model": "resnet18-gn", "init-weights": "", "input-size": (0, 32), "normalization": "dataset",
@@ -47,7 +50,8 @@ _TABLE_5 = {
 }
 
 _TRANSFORMERS_RECIPE: Recipe = {
-    **_CIFAR10, "strategy": "fedavg", "pretrained": True, "init-weights": "", "input-size": (0, 224),
+    **_CIFAR10, **_PLAIN_SERVER, "strategy": FedAvg.name,
+    "pretrained": True, "init-weights": "", "input-size": (0, 224),
     "normalization": "half", "partition": "labels", "labels-per-client": 4, "num-server-rounds": 100,
     "local-epochs": 1, "batch-size": 32, "augment": "resized-crop", "lr-schedule": "cosine", "warmup-steps": 100,
     "schedule-rounds": (0, 100), "clip-norm": 1, "keep-optimizer": True,
@@ -105,11 +109,11 @@ def _has_images(settings: Settings, per_client: int) -> bool:
 
 def _from_modes_paper(settings: Settings) -> Published | None:
     clients = int(settings["num-clients"])
-    if settings["strategy"] == "fedavg":
+    if settings["strategy"] == FedAvg.name and _follows(settings, _PLAIN_SERVER):
         log = (clients - 1).bit_length()
         sampled = settings["clients-per-round"]
         row = "FedAvg-" + {log: "log m", 2 * log: "2 log m"}.get(int(sampled), str(sampled))
-    elif settings["strategy"] == "gossip" and settings["gossip-steps"] == 1:
+    elif settings["strategy"] == Gossip.name and settings["gossip-steps"] == 1:
         # The paper requires a symmetric graph and cites a directed one, so either may be meant.
         row = f"DFedAvg {'exp' if settings['topology'] == 'exp-directed' else settings['topology']}"
     else:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from fedflower.base.machine import in_bytes, in_time
 from fedflower.report.checks import NUMERIC_METRICS
 from fedflower.report.comparison import Comparison
-from fedflower.report.groups import NAMED_BY_METHOD, Group, varying_keys
+from fedflower.report.groups import Group, varying_keys
 from fedflower.report.published import published_for
 from fedflower.report.settings import show_setting
 from fedflower.report.table import Cell, Column, Table, count, percent
+from fedflower.report.warnings import named
 from fedflower.runs.reader import Run
 
 _SETTING = Column("Setting", "setting")
@@ -65,6 +66,7 @@ def cost_table(groups: Sequence[Group]) -> Table:
     ]
     totals = [
         Column("All traffic", "bytes_total", in_bytes),
+        Column("Uploaded", "bytes_uploaded", in_bytes),
         Column("Through Flower", "bytes_relayed", in_bytes),
         Column("Images trained", "images_trained", count),
         Column("Time", "seconds", in_time),
@@ -73,7 +75,7 @@ def cost_table(groups: Sequence[Group]) -> Table:
         (
             group.label,
             *(group.per_round(column.name) for column in per_round),
-            *(group.total(column.name) for column in totals),
+            *(group.total(column.name) if group.runs[0].curve(column.name) else None for column in totals),
             sum(map(_failed_turns, group.runs)) / len(group.runs),
         )
         for group in groups
@@ -93,13 +95,15 @@ def failure_table(groups: Sequence[Group]) -> Table:
             for client, reason in (line.get("failures") or {}).items():
                 turns_by_reason.setdefault(str(reason), []).append((line["round"], client))
         for reason, turns in turns_by_reason.items():
-            rows.append((run.path.name, len(turns), len({client for _, client in turns}), turns[0][0], reason))
+            clients = sorted({int(client) for _, client in turns})
+            rows.append((run.path.name, len(turns), len(clients), turns[0][0], reason, named(run, clients)))
     columns = [
         Column("Run", "run"),
         Column("Turns", "turns", count),
         Column("Clients", "clients", count),
         Column("First round", "first_round", count),
         Column("Reason", "reason"),
+        Column("Who", "who"),
     ]
     return Table(columns, rows, "Why clients missed their turn. A turn is one client in one round.")
 
@@ -138,8 +142,12 @@ def round_table(groups: Sequence[Group]) -> Table:
 
 def settings_table(groups: Sequence[Group]) -> Table:
     """Only where the labels leave something out."""
-    named = {key for group in groups for key in group.traits} | NAMED_BY_METHOD
-    keys = [key for key in varying_keys([group.settings for group in groups]) if key not in named]
+    keys = [
+        key
+        for key in varying_keys([group.settings for group in groups])
+        if key != "topology-data"
+        and any(key in g.settings and key not in g.traits and (g.arm or key not in g.method.covered) for g in groups)
+    ]
     rows = [(group.label, *(show_setting(group.settings.get(key, "")) for key in keys)) for group in groups if keys]
     return Table([_SETTING, *(Column(key, key) for key in keys)], rows, "What else differs between the settings.")
 

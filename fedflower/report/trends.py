@@ -1,21 +1,19 @@
 """Figures of the final accuracy across settings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 from matplotlib.axes import Axes
 
+from fedflower.report.colours import Colours, colours_of
 from fedflower.report.curves import share_limits
 from fedflower.report.drawing import (
-    BLUE,
     MUTED,
-    ORANGE,
     Chart,
     as_percent,
     as_whole_numbers,
-    colours,
     new_axes,
-    render,
     wrapped,
 )
 from fedflower.report.groups import METHOD, Group, bucket
@@ -23,6 +21,7 @@ from fedflower.report.spread import Spread
 from fedflower.report.verdict import BANDWIDTHS, Pair
 
 _MOST_LINES = 7
+_MARKERS = "os^Dv*X"  # they tell apart the settings of one method
 _MOST_ROWS = 16
 _BARS = "Bars span the seeds, where there are several."
 
@@ -35,17 +34,19 @@ class _Point:
     y: float
     low: float
     high: float
+    colour: str
 
 
 def final_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
     scored = [(group, spread) for group in groups if (spread := group.accuracy())]
     if not 2 <= len(scored) <= _MOST_ROWS or all(len(group.runs) == 1 for group in groups):
         return None
+    shades = colours_of(groups)
     labels = [wrapped(group.label, 28) for group, _ in scored]
     row_height = 0.1 + 0.15 * max(label.count("\n") + 1 for label in labels)
     axes = new_axes(x_label="Final test accuracy", height=max(2.2, 0.8 + row_height * len(scored)))
     for row, (group, spread) in enumerate(scored):
-        colour = ORANGE if group.config.strategy == "gossip" else BLUE
+        colour = shades[group]
         axes.hlines(row, spread.low, spread.high, color=colour, alpha=0.25, linewidth=6)
         axes.plot(spread.values, [row] * len(spread.values), "o", color=colour, markersize=3.5)
         axes.plot(spread.mean, row, "|", color=colour, markersize=12, markeredgewidth=1.6)
@@ -53,16 +54,19 @@ def final_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
     axes.set_ylim(len(scored) - 0.4, -0.6)
     as_percent(axes, "x")
     caption = "A dot is one seed and a tick their mean. Where two rows overlap, the difference may be chance."
-    return Chart("Final accuracy", caption, [render(axes)])
+    return Chart.of("Final accuracy", caption, [axes])
 
 
 def participation_chart(groups: Sequence[Group]) -> Chart | None:
-    points = []
+    points, shades = [], colours_of(groups)
     for group in groups:
-        if group.config.strategy == "fedavg" and (spread := group.accuracy()):
+        if group.mode.is_centralized and (spread := group.accuracy()):
             share = int(group.settings["clients-per-round"]) / group.config.num_clients
-            panel, line = group.describe_only(["num-clients"]), group.describe([METHOD, "num-clients"])
-            points.append(_Point(panel, line, share, *_mean_and_range(spread)))
+            method = group.method.at_any_reach * (len({each.method.at_any_reach for each in groups}) > 1)
+            line = ", ".join(filter(None, [method, group.describe([METHOD, "num-clients", "clients-per-round"])]))
+            points.append(
+                _Point(group.describe_only(["num-clients"]), line, share, *_mean_and_range(spread), shades[group])
+            )
     all_axes = _draw(points, "Share of the clients in each round", "Final test accuracy", fewest=3)
     for axes in all_axes:
         as_percent(axes, "x")
@@ -72,14 +76,20 @@ def participation_chart(groups: Sequence[Group]) -> Chart | None:
 
 
 def fleet_size_chart(groups: Sequence[Group]) -> Chart | None:
-    ignored = _moving_with_clients(groups)
+    ignored, shades = _moving_with_clients(groups), colours_of(groups)
     points = [
-        _Point(group.task_label(ignored), _mode_at_any_size(group), group.config.num_clients, *_mean_and_range(spread))
+        _Point(
+            group.task_label(ignored),
+            _mode_at_any_size(group),
+            group.config.num_clients,
+            *_mean_and_range(spread),
+            shades[group],
+        )
         for group in groups
         if (spread := group.accuracy())
     ]
     if len({point.line for point in points}) == 1:
-        points = [_Point(point.line, point.panel, point.x, point.y, point.low, point.high) for point in points]
+        points = [replace(point, panel=point.line, line=point.panel) for point in points]
     all_axes = _draw(points, "Clients", "Final test accuracy")
     for axes in all_axes:
         as_whole_numbers(axes)
@@ -88,14 +98,17 @@ def fleet_size_chart(groups: Sequence[Group]) -> Chart | None:
     return _chart("Accuracy against fleet size", caption, all_axes)
 
 
-def mode_gap_chart(pairs: Sequence[Pair]) -> Chart | None:
+def mode_gap_chart(pairs: Sequence[Pair], shades: Colours | None = None) -> Chart | None:
+    shades = shades or colours_of([pair.gossip for pair in pairs])
     ignored = _moving_with_clients(list(dict.fromkeys(pair.gossip for pair in pairs)))
     points = []
     for pair in sorted(pairs, key=lambda pair: pair.factor):
         fedavg, gossip = pair.fedavg_accuracy, pair.gossip_accuracy
         panel = ", ".join(filter(None, [f"At {BANDWIDTHS[pair.factor]}", pair.gossip.task_label(ignored)]))
-        gaps = (100 * gap for gap in (fedavg.mean - gossip.mean, fedavg.low - gossip.high, fedavg.high - gossip.low))
-        points.append(_Point(panel, pair.gossip.mode_label, pair.gossip.config.num_clients, *gaps))
+        gap, low, high = 100 * np.array([fedavg.mean - gossip.mean, fedavg.low - gossip.high, fedavg.high - gossip.low])
+        partner = pair.fedavg.method
+        line = pair.gossip.mode_label + ("" if partner.is_plain else f" against {partner.at_any_reach}")
+        points.append(_Point(panel, line, pair.gossip.config.num_clients, gap, low, high, shades[pair.gossip]))
     all_axes = _draw(points, "Clients", "FedAvg minus gossip, points")
     for axes in all_axes:
         axes.axhline(0, color=MUTED, linewidth=0.9)
@@ -129,9 +142,11 @@ def _draw(points: Sequence[_Point], x_label: str, y_label: str, fewest: int = 2)
         for start in range(0, len(lines), _MOST_LINES):
             chunk = lines[start : start + _MOST_LINES]
             axes = new_axes(chunk[0][0].panel, x_label, y_label)
-            for line, colour in zip(chunk, colours(len(chunk)), strict=True):
+            for index, line in enumerate(chunk):
+                colour = line[0].colour
+                marker = _MARKERS[sum(earlier[0].colour == colour for earlier in chunk[:index])]
                 x, y, low, high = zip(*sorted((p.x, p.y, p.low, p.high) for p in line), strict=True)
-                axes.plot(x, y, "o-", color=colour, linewidth=1.5, markersize=4, label=line[0].line)
+                axes.plot(x, y, marker=marker, color=colour, linewidth=1.5, markersize=4, label=line[0].line)
                 axes.vlines(x, low, high, color=colour, alpha=0.35, linewidth=3)
             all_axes.append(axes)
     return all_axes
@@ -141,4 +156,4 @@ def _chart(title: str, caption: str, all_axes: Sequence[Axes]) -> Chart | None:
     if not all_axes:
         return None
     share_limits(all_axes)
-    return Chart(title, caption, [render(axes) for axes in all_axes])
+    return Chart.of(title, caption, all_axes)

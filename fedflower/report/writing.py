@@ -11,11 +11,12 @@ from fedflower.runs.atomic import write_bytes
 from fedflower.runs.reader import Run
 
 
-def write_report(folders: Sequence[Path], out: Path | None = None, smooth: int = 0) -> Path:
+def write_report(folders: Sequence[Path], out: Path | None = None, smooth: int = 0, baseline: str = "") -> Path:
     """Write `report.html` and the folder `report` into `out`, and return the page's path.
 
     Each of `folders` is a run, or holds runs at any depth. `out` defaults to the folder itself, and to ./report when
     there are several. `smooth` is the width in rounds of a Hann window over the curves; tables stay raw.
+    `baseline` names the method against which all others get a verdict.
     """
     # Here, so that `fedflower.report.comparison` can be imported without matplotlib.
     from fedflower.report.contents import gather
@@ -30,13 +31,14 @@ def write_report(folders: Sequence[Path], out: Path | None = None, smooth: int =
     found = find_runs(folders)
     out = Path(out or (folders[0] if len(folders) == 1 else "report")).expanduser().resolve()
     _check_destination(out, found.runs)
-    comparison = compare_runs(found.runs)
+    comparison = compare_runs(found.runs, baseline)
     contents = gather(found, comparison, folders, smooth)
 
     files: dict[str, bytes | None] = {"rounds.csv": _encoded(round_table(comparison.groups).to_csv())}
     for section in contents.sections:
         for name, chart in section.charts.items():
             files[f"{name}.png"] = png(chart.sheet()) if chart else None
+            files[f"{name}.pdf"] = chart.pdf() if chart else None
         for name, table in section.tables.items():
             files[f"{name}.csv"] = _encoded(table.to_csv()) if table.rows else None
             files[f"{name}.tex"] = _encoded(table.for_reading().to_latex()) if table.rows else None

@@ -38,6 +38,11 @@ class LocalRule:
         """How many models' worth a client keeps in `state`, for `fedflower plan`."""
         return 0
 
+    @classmethod
+    def opening_notes(cls, config: Config, network: Network) -> list[str]:
+        """Sentences for the run's log, before the first round."""
+        return []
+
     def trained_segments(self) -> list[Segment]:
         return self.trainer.trainable()
 
@@ -60,6 +65,10 @@ class LocalRule:
 
     def finish(self) -> None:
         """After training. The weights that it leaves are sent back."""
+
+    def logged_metrics(self) -> dict[str, float]:
+        """After `finish`. metrics.jsonl gets each one's mean over the clients."""
+        return {}
 
     def personalise(self) -> None:
         """Turn the received model into the client's personalised one, to be scored. `state` is not stored."""

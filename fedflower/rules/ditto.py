@@ -1,4 +1,7 @@
-"""Ditto: train as usual, and also a personal model v that is pulled towards the received one and never sent."""
+"""Ditto: train as usual, and also a personal model v that is pulled towards the received one and never sent.
+
+From "Ditto: Fair and Robust Federated Learning Through Personalization" (Li, Hu, Beirami and Smith).
+"""
 
 from torch import Tensor
 

@@ -1,6 +1,8 @@
 """FedALA: start the top layers from a learned, element-wise blend of the client's own model v and the received w.
 
 h = v + W * (w - v)        W = clip(W - eta * grad_h(loss) * (w - v), 0, 1)
+
+From "FedALA: Adaptive Local Aggregation for Personalized Federated Learning" (Zhang et al.).
 """
 
 import math
@@ -39,6 +41,12 @@ class FedAla(LocalRule):
                 f"fedala-layers = {config.fedala_layers}, but {config.model} has {count} {config.fedala_unit}s "
                 f"with weights. Choose from 1 to {count}."
             )
+
+    @classmethod
+    def opening_notes(cls, config: Config, network: Network) -> list[str]:
+        top = [segment for unit in _units(config, network)[-config.fedala_layers :] for segment in unit]
+        weights = sum(segment.shape.numel() for segment in top)
+        return [f"FedALA adapts {weights:,} weights: {', '.join(segment.name for segment in top)}."]
 
     def prepare(self) -> None:
         units = _units(self.config, self.network)[-self.config.fedala_layers :]

@@ -1,4 +1,7 @@
-"""FedBN: BatchNorm's scales, shifts and statistics never leave the client."""
+"""FedBN: BatchNorm's scales, shifts and statistics never leave the client.
+
+From "FedBN: Federated Learning on Non-IID Features via Local Batch Normalization" (Li et al.).
+"""
 
 from fedflower.base.errors import InputError
 from fedflower.config import Config

@@ -1,4 +1,7 @@
-"""FedProx: add mu/2 * |w - received|^2 to the loss."""
+"""FedProx: add mu/2 * |w - received|^2 to the loss.
+
+From "Federated Optimization in Heterogeneous Networks" (Li et al.).
+"""
 
 from torch import Tensor
 

@@ -1,4 +1,8 @@
-"""SAM: step with the gradient at w + radius * g/|g|, on the same batch."""
+"""SAM: step with the gradient at w + radius * g/|g|, on the same batch.
+
+From "Sharpness-Aware Minimization for Efficiently Improving Generalization" (Foret et al.). Under gossip it is DFedSAM,
+from "Improving the Model Consistency of Decentralized Federated Learning" (Shi et al.).
+"""
 
 from torch import Tensor
 

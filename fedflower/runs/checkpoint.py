@@ -21,6 +21,7 @@ class Checkpoint(BaseModel):
     strategy: dict[str, Any] | None = None  # None before the first round
     state_rounds: dict[int, int] = {}
     device_fingerprints: dict[int, str] = {}
+    observers: dict[str, dict[str, Any]] = {}
 
     def commit(self, run_folder: Path) -> None:
         content = self.model_dump(mode="json")

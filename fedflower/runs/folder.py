@@ -20,6 +20,7 @@ from fedflower.runs.atomic import write_bytes, write_json
 from fedflower.runs.reader import read_json
 
 LOG_FILE, LOCK_FILE = "flower.log", ".lock"
+_RESERVE_BYTES = 2**17
 # What a run that died while it was being set up can leave.
 _SET_UP_FILES = {"checkpoint", "config.toml", "partition.json", "labels.json"}
 
@@ -44,7 +45,9 @@ def new_folder(config: Config) -> Path:
             check_unused(folder)
             folder.mkdir(parents=True, exist_ok=True)
             return folder
-        mode = f"gossip-{Path(config.topology).stem}" if config.strategy == "gossip" else config.strategy
+        mode = config.strategy.rpartition(":")[2] + (
+            f"-{Path(config.topology).stem}" if config.traits.uses_graph else ""
+        )
         name = f"{datetime.now():%Y%m%d-%H%M%S}-{re.sub(r'[^A-Za-z0-9]+', '-', mode)}"
         for number in count(1):
             folder = Path("runs", name if number == 1 else f"{name}-{number}").resolve()
@@ -79,9 +82,22 @@ def write_config(folder: Path, config: Config) -> None:
     write_bytes(folder / "config.toml", tomli_w.dumps(reusable.to_dict()).encode())
 
 
-def set_status(folder: Path, status: str, error: str = "") -> None:
+@contextmanager
+def room_for_the_status(folder: Path) -> Iterator[None]:
+    """Holds some disk space, and frees it at the end, so that a run can say why it stopped on a full disk too."""
+    reserve = folder / ".reserve"
+    try:
+        reserve.write_bytes(os.urandom(_RESERVE_BYTES + (folder / "run.json").stat().st_size))
+        yield
+    finally:
+        reserve.unlink(missing_ok=True)
+
+
+def set_status(folder: Path, status: str, error: str = "", **changes: Any) -> None:
     info = {key: value for key, value in read_json(folder / "run.json").items() if key != "error"}
-    write_json(folder / "run.json", {**info, "status": status, **({"error": error} if error else {})}, indent=2)
+    write_json(
+        folder / "run.json", {**info, **changes, "status": status, **({"error": error} if error else {})}, indent=2
+    )
 
 
 def append_metrics(folder: Path, line: dict[str, Any]) -> None:

@@ -5,10 +5,15 @@ import tomllib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pydantic import TypeAdapter
 
 from fedflower.base.errors import InputError
 from fedflower.config import Config
+
+if TYPE_CHECKING:
+    from fedflower.strategies import Traits
 
 FORMAT_VERSION = 1
 
@@ -24,6 +29,26 @@ class Run:
     @property
     def status(self) -> str:
         return str(self.info["status"])
+
+    @cached_property
+    def traits(self) -> "Traits":
+        """What its strategy declared of itself. It is stored, so that reading a run imports no code of the user's."""
+        from fedflower.strategies import Traits
+
+        return TypeAdapter(Traits).validate_python(self.info["traits"]) if "traits" in self.info else self.config.traits
+
+    def client_name(self, client: int | str) -> str:
+        """A site's or a device's name, or else the client's number."""
+        names = self.info.get("client_names") or ()
+        return (names[int(client)] if int(client) < len(names) else "") or str(client)
+
+    @property
+    def has_learned(self) -> bool:
+        """False where the last model is no better than always guessing the commonest class of the test images."""
+        last: dict[str, Any] = next(
+            (line for line in reversed(self.metrics) if line.get("test_accuracy") is not None), {}
+        )
+        return last.get("test_accuracy", 1) > (last.get("majority_accuracy") or -1) + 1e-9
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:

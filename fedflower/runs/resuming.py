@@ -1,16 +1,17 @@
 """Decide whether a stored run can go on, and with which config. Nothing here changes a file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fedflower.base.errors import InputError
-from fedflower.config import OPERATIONAL_KEYS, Config, canonical_key
+from fedflower.base.plugins import source_hash
+from fedflower.config import Config, canonical_key, keys_where
 from fedflower.runs.checkpoint import Checkpoint, damaged
+from fedflower.runs.plugin_hashes import changed_plugins
 from fedflower.runs.reader import Run, load_run
 
-# The data may have moved; its fingerprint shows whether it is the same.
-_MAY_CHANGE = OPERATIONAL_KEYS | {"dataset", "num-server-rounds"}
+_MAY_CHANGE = keys_where(lambda key: key.role.is_operational or key.changes_on_resume)
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,13 @@ class Resumption:
     @property
     def is_complete(self) -> bool:
         return self.run.status == "finished" and self.checkpoint.round == self.config.num_server_rounds
+
+    def check_code(self, hash_of: Callable[[str], str] = source_hash) -> None:
+        if (changed := changed_plugins(self.run, hash_of)) and not self.config.accept_changed_code:
+            raise InputError(
+                f"Cannot resume {self.run.path}: the code of {' and '.join(changed)} has changed since its last round. "
+                "Start a new run, or add --set accept-changed-code=true to go on with the new code."
+            )
 
     def check_place(self, simulated: bool) -> None:
         """The clients' data and state are where the run began."""

@@ -1,27 +1,33 @@
 """The strategies' Fleet for this app: nodes from the roster, and each client's rows and state."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
 from flwr.app import ConfigRecord, RecordDict
 from flwr.serverapp import Grid
 
+from fedflower.base.text import printable
 from fedflower.client.deadline import GRACE_SECONDS
 from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.messages import HAS_STATE, STATE, TASK
 from fedflower.runs.checkpoint import checkpoint_folder
 from fedflower.runs.client_states import ClientStates
 from fedflower.server.roster import Roster
-from fedflower.strategies import Fleet, Model, WindowedGrid, from_record, slot_key, to_record
+from fedflower.strategies import DROPPED_OUT, Fleet, Model, WindowedGrid, from_record, slot_key, to_record
 
 MESSAGE_BYTES = 64 * 2**20
 MESSAGES_PER_WORKER = 3
 # Flower takes a node's messages ten times a second, so a shorter one wastes time; a longer one balances badly.
 _MESSAGE_SECONDS = (0.1, 8.0)
 _MOST_CLIENTS_PER_MESSAGE = 128
+_MOST_NAMED = 8
 _DEVICE_START_SECONDS = 90
+
+
+class HostError(RuntimeError):
+    """The machine that simulates the clients has failed, which says nothing about any of them."""
 
 
 class HostedFleet(Fleet):
@@ -51,12 +57,36 @@ class HostedFleet(Fleet):
     def windowed(self, grid: Grid) -> WindowedGrid:
         patience = self.config.client_timeout + GRACE_SECONDS + _DEVICE_START_SECONDS
         if not (simulation := self.roster.simulation):
-            return WindowedGrid(grid, None, patience=patience, poll_seconds=0.25)
+            return WindowedGrid(grid, None, patience=patience, poll_seconds=0.25, spool_folder=self.store.folder)
         window = MESSAGES_PER_WORKER * simulation.workers
         return WindowedGrid(grid, window, patience=patience * _MOST_CLIENTS_PER_MESSAGE, retries=1)
 
     def refresh(self, grid: Grid) -> None:
         self.roster.refresh(grid, self.failing)
+
+    def round_ended(self, failures: Mapping[int, str], metrics: Mapping[int, Mapping[str, float]]) -> None:
+        self.failing = {client for client, why in failures.items() if why != DROPPED_OUT}
+        seconds = [each.get("seconds_training", 0) + each.get("seconds_mixing", 0) for each in metrics.values()]
+        self.seconds_per_client = sum(seconds) / len(seconds) if any(seconds) else self.seconds_per_client
+
+    def host_failed(self, cause: str) -> None:
+        if self.roster.simulation:
+            raise HostError(cause)
+
+    def why_absent(self, client: int) -> str:
+        return self.roster.why_absent(client)
+
+    @property
+    def names(self) -> list[str]:
+        """By client: its device's name, or its site's. Empty where it has neither."""
+        dataset = self.experiment.inputs.dataset
+        sites = dict(enumerate(dataset.owner_names if dataset else ()))
+        return [self.roster.names.get(client) or sites.get(client, "") for client in range(self.num_clients)]
+
+    def describe(self, clients: Sequence[int]) -> str:
+        names = self.names
+        listed = [printable(names[client]) or f"client {client}" for client in clients[:_MOST_NAMED]]
+        return ", ".join(listed) + (f" and {len(clients) - _MOST_NAMED} more" if len(clients) > _MOST_NAMED else "")
 
     def batches(self, clients: Sequence[int]) -> Iterator[tuple[int | None, list[int]]]:
         roster = self.roster
@@ -108,12 +138,11 @@ class HostedFleet(Fleet):
     def _batch_size(self, total: int, remaining: int, workers: int) -> int:
         """Large at first and small at the end, so that the workers finish together."""
         shortest, longest = (math.ceil(seconds / self.seconds_per_client) for seconds in _MESSAGE_SECONDS)
-        if self.config.strategy == "cyclic":
+        if self.experiment.cost.clients_at_once == 1:
             wanted = longest
         else:
             wanted = min(max(remaining // (2 * workers), shortest), longest, math.ceil(total / workers))
         size = self.experiment.model_bytes
         if not self.shares_disk:
-            topology = self.experiment.inputs.topology
-            size = size * (1 + (topology.degree if topology else 0)) + self.experiment.state_bytes
+            size = size * self.experiment.cost.most_models_received + self.experiment.state_bytes
         return max(1, min(wanted, MESSAGE_BYTES // size, _MOST_CLIENTS_PER_MESSAGE))

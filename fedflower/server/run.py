@@ -2,43 +2,53 @@
 
 import shutil
 import time
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from flwr.app import ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
 from fedflower.base.errors import RunError
+from fedflower.base.plugins import loaded_hash
 from fedflower.config import Config
+from fedflower.experiment.graphs import match_graph_to_names, topology_of
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.planning import check_disk
 from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.events import FolderChosen, emit
 from fedflower.protocol.messages import Job, settings_for_nodes
 from fedflower.runs.checkpoint import Checkpoint, checkpoint_folder, damaged
-from fedflower.runs.folder import LOCK_FILE, check_unused, cut_metrics, locked, new_folder, set_status, write_config
+from fedflower.runs.folder import (
+    LOCK_FILE,
+    check_unused,
+    cut_metrics,
+    locked,
+    new_folder,
+    room_for_the_status,
+    set_status,
+    write_config,
+)
+from fedflower.runs.plugin_hashes import changed_plugins, plugin_hashes, plugin_specs
 from fedflower.runs.reader import Run, load_run
 from fedflower.runs.resuming import plan_resumption
-from fedflower.server.hosted_fleet import HostedFleet
-from fedflower.server.recorder import Recorder
+from fedflower.server.hosted_fleet import HostedFleet, HostError
+from fedflower.server.observers import Recorder, RunContext
 from fedflower.server.roster import Roster
 from fedflower.server.run_folder import reopen, write_new_run
-from fedflower.server.strategy import build_strategy
-from fedflower.server.summaries import conclude, introduce, verdict
-from fedflower.strategies import DamagedStoreError, Layout, QuorumError, from_record, to_record
-from fedflower.training.device import keep_freed_memory, scoring_device
+from fedflower.server.summaries import conclude, explain_stop, introduce
+from fedflower.strategies import DamagedStoreError, QuorumError, RoundStrategy, Turn, from_record, to_record
+from fedflower.training.device import scoring_device, set_up_process
 
 
 def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
-    torch.set_num_threads(1)  # the cores belong to the workers
-    keep_freed_memory()
     if settings.get("resume"):
         with locked(load_run(settings["resume"]).path):
             return _resume(grid, settings)
     inputs = Inputs.load(Config.parse(settings))
+    set_up_process(inputs.config, threads=1)  # the cores belong to the workers
     device = scoring_device(inputs.config).type
     experiment = Experiment.prepare(inputs, inputs.classes, device) if inputs.classes else None
     folder = new_folder(inputs.config)
@@ -46,10 +56,11 @@ def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
         check_unused(folder)
         emit(FolderChosen(folder=folder))
         roster = Roster(inputs, folder / LOCK_FILE, inputs.classes, {})
-        roster.assemble(grid)
-        experiment = experiment or Experiment.prepare(inputs, roster.classes, device)
-        check_disk(experiment, folder, simulated=roster.simulation is not None)
-        return _train(grid, folder, experiment, roster, write_new_run(folder, experiment, roster))
+        with _assembled(roster, grid):
+            inputs = _matched_to_devices(inputs, roster)
+            experiment = replace(experiment or Experiment.prepare(inputs, roster.classes, device), inputs=inputs)
+            check_disk(experiment, folder, simulated=roster.simulation is not None)
+            return _train(grid, folder, experiment, roster, write_new_run(folder, experiment, roster))
 
 
 def _resume(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
@@ -58,20 +69,43 @@ def _resume(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
     emit(FolderChosen(folder=run.path))
     if resumption.is_complete:
         return [f"All {checkpoint.round} rounds were already finished."]
+    resumption.check_code(loaded_hash)
+    set_up_process(resumption.config, threads=1)
     experiment = reopen(resumption, scoring_device(resumption.config).type)
     roster = Roster(experiment.inputs, run.path / LOCK_FILE, experiment.classes, checkpoint.device_fingerprints)
-    roster.assemble(grid)
-    resumption.check_place(simulated=roster.simulation is not None)
-    return _train(grid, run.path, experiment, roster, checkpoint)
+    with _assembled(roster, grid):
+        resumption.check_place(simulated=roster.simulation is not None)
+        return _train(grid, run.path, experiment, roster, checkpoint)
+
+
+@contextmanager
+def _assembled(roster: Roster, grid: Grid) -> Iterator[None]:
+    """After an interrupt there is no time to dismiss the devices. Their trainers then end when idle."""
+    try:
+        roster.assemble(grid)
+        yield
+    except Exception:
+        roster.dismiss()
+        raise
+    roster.dismiss()
+
+
+def _matched_to_devices(inputs: Inputs, roster: Roster) -> Inputs:
+    """A graph with named nodes follows the devices' names, where they have any of their own."""
+    names = list(roster.names.values())
+    if inputs.topology is None or all(name == f"device-{client}" for client, name in enumerate(names)):
+        return inputs
+    config = match_graph_to_names(inputs.config, names)
+    return inputs if config == inputs.config else replace(inputs, config=config, topology=topology_of(config))
 
 
 def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> list[str]:
     config, began = experiment.config, time.perf_counter()
     fleet = HostedFleet(experiment, roster, folder, checkpoint.state_rounds)
-    strategy = build_strategy(experiment, fleet)
+    strategy = experiment.build_strategy(fleet)
     try:
         if checkpoint.strategy:
-            arrays = strategy.restore(checkpoint.strategy, Layout.of(experiment.first_model))
+            arrays = strategy.restore(checkpoint.strategy, experiment.layout)
         else:
             arrays = to_record(experiment.first_model)
     except DamagedStoreError as error:
@@ -81,34 +115,24 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
 
     # All is verified: only from here on does a stored run change.
     try:
-        if checkpoint.strategy:
-            fleet.store.prune()
-        set_status(folder, "running")
-        write_config(folder, config)
-        cut_metrics(folder, checkpoint.round)
-        job = _job(load_run(folder))
-        introduce(experiment, roster, checkpoint)
-        message_config = ConfigRecord({"job": job.model_dump_json()})
-        with closing(Recorder(folder, job, fleet, strategy, checkpoint)) as recorder:
-            fleet.on_model = recorder.on_client_model
-            result = strategy.start(
-                fleet.windowed(grid),
-                arrays,
-                config.num_server_rounds,
-                config.round_timeout or None,
-                message_config,
-                message_config,
-                first_round=checkpoint.round + 1,
-                on_round=recorder.on_round,
+        with room_for_the_status(folder):
+            if checkpoint.strategy:
+                fleet.store.prune()
+            set_status(folder, "running", **_code_changes(load_run(folder), checkpoint), **_names(fleet, folder))
+            write_config(folder, config)
+            cut_metrics(folder, checkpoint.round)
+            introduce(experiment, roster, checkpoint)
+            job = _job(load_run(folder), experiment, strategy)
+            _rounds(
+                grid, RunContext(folder, experiment, job, fleet, strategy, checkpoint.round + 1), arrays, checkpoint
             )
-            recorder.export(from_record(result.arrays), config.num_server_rounds, folder / "model.safetensors")
-        set_status(folder, "finished")
+        set_status(folder, "finished", **_names(fleet, folder))
     except BaseException as error:
-        status, message = verdict(error, folder)
+        status, message = explain_stop(error, folder)
         with suppress(OSError):
             fleet.store.discard_unfinished()
-            set_status(folder, status, message)
-        if isinstance(error, QuorumError | OSError):
+            set_status(folder, status, message, **_names(fleet, folder))
+        if isinstance(error, QuorumError | OSError | HostError | MemoryError):
             raise RunError(message) from None
         raise
     if not config.keep_checkpoint:
@@ -116,11 +140,53 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
     return conclude(load_run(folder), time.perf_counter() - began)
 
 
-def _job(run: Run) -> Job:
+def _rounds(grid: Grid, run: RunContext, arrays: ArrayRecord, checkpoint: Checkpoint) -> None:
+    config, message_config = run.experiment.config, ConfigRecord({"job": run.job.model_dump_json()})
+    with closing(Recorder(run, checkpoint)) as recorder:
+        run.fleet.on_model = recorder.on_client_model
+        result = run.strategy.start(
+            run.fleet.windowed(grid),
+            arrays,
+            config.num_server_rounds,
+            config.round_timeout or None,
+            message_config,
+            message_config,
+            first_round=run.first_round,
+            on_round=recorder.on_round,
+        )
+    run.export(from_record(result.arrays), config.num_server_rounds, run.folder / "model.safetensors")
+
+
+def _names(fleet: HostedFleet, folder: Path) -> dict[str, Any]:
+    """A device that joins late brings its name, and one that is away keeps it."""
+    stored = load_run(folder).info.get("client_names") or [""] * fleet.num_clients
+    names = [
+        before if before and now in ("", f"device-{client}") else now
+        for client, (now, before) in enumerate(zip(fleet.names, stored, strict=True))
+    ]
+    return {"client_names": names} if any(names) else {}
+
+
+def _code_changes(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
+    if not (changed := changed_plugins(run, loaded_hash)):
+        return {}
+    earlier = [{"plugin": spec, "hash": run.info["plugins"][spec], "until_round": checkpoint.round} for spec in changed]
+    history = run.info.get("earlier_plugins", []) + (earlier if checkpoint.round else [])
+    return {"plugins": plugin_hashes(run.config, loaded_hash), "earlier_plugins": history}
+
+
+def _job(run: Run, experiment: Experiment, strategy: RoundStrategy) -> Job:
+    has_own_turn, specs = strategy.client_turn is not Turn, plugin_specs(run.config)
+    server_only = {"strategy": not has_own_turn, "aggregator": not strategy.uses_graph, "server-optimizer": True}
+    on_nodes = [spec for key, spec in specs.items() if not server_only.get(key)]
     return Job(
-        settings=settings_for_nodes(run.config),
+        settings=settings_for_nodes(experiment.inputs.data_config),
         run_id=run.info["id"],
         server_has_test=run.info["data"] is not None,
+        traits=strategy.traits(),
+        has_own_turn=has_own_turn,
+        layout=experiment.layout,
+        plugin_hashes={} if experiment.config.accept_changed_code else {spec: loaded_hash(spec) for spec in on_nodes},
         **run.info["normalization"],
         **{key: run.info[key] for key in ("classes", "image_size", "input_size", "fast_path")},
     )

@@ -2,6 +2,7 @@
 
 import platform
 import uuid
+from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -9,22 +10,24 @@ from typing import Any
 
 import numpy as np
 import psutil
-import torch
 from safetensors.torch import load, save
 
 import fedflower
 from fedflower.base import machine
 from fedflower.base.errors import InputError
+from fedflower.base.plugins import loaded_hash
 from fedflower.config import OPERATIONAL_KEYS
-from fedflower.data import label_counts, normalization
+from fedflower.data import label_counts
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
 from fedflower.runs.atomic import write_bytes, write_json
 from fedflower.runs.checkpoint import Checkpoint, checkpoint_folder, checksum, damaged
 from fedflower.runs.folder import write_config
+from fedflower.runs.plugin_hashes import plugin_hashes
 from fedflower.runs.reader import FORMAT_VERSION
 from fedflower.runs.resuming import Resumption
 from fedflower.server.roster import Roster
+from fedflower.training.device import gpu_names
 
 _INITIAL = "initial.safetensors"
 
@@ -56,7 +59,7 @@ def reopen(resumption: Resumption, device: str = "cpu") -> Experiment:
     run, checkpoint = resumption.run, resumption.checkpoint
     if checksum(run.partition or []) != checkpoint.partition_checksum:
         raise damaged(f"{run.path / 'partition.json'} differs from what was written")
-    inputs = Inputs.load(resumption.config, [np.array(rows, dtype=np.int64) for rows in run.partition or []])
+    inputs = Inputs.load(resumption.config, [np.array(rows, dtype=np.int64) for rows in run.partition or []], run.info)
     if (inputs.dataset and inputs.dataset.fingerprint) != (run.info["data"] and run.info["data"]["fingerprint"]):
         raise InputError(
             f"Cannot resume {run.path}: dataset = {inputs.config.dataset!r} is not the data that the run began with. "
@@ -81,7 +84,7 @@ def _segments_checksum(experiment: Experiment) -> str:
 
 def _description(experiment: Experiment, roster: Roster) -> dict[str, Any]:
     dataset, network = experiment.inputs.dataset, experiment.network
-    mean, std = normalization(experiment.config, dataset)
+    mean, std = experiment.inputs.normalization
     buffers = {segment.name for segment in network.statistics} | set(network.counters)
     libraries = {name: metadata.version(name) for name in ("flwr", "torch", "torchvision", "timm", "numpy")}
     return {
@@ -94,13 +97,16 @@ def _description(experiment: Experiment, roster: Roster) -> dict[str, Any]:
             "cpu": machine.processor_name(),
             "cores": machine.cores(),
             "memory_bytes": psutil.virtual_memory().total,
-            "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+            "gpus": gpu_names(),
             "workers": roster.simulation.workers if roster.simulation else len(roster.hosts),
         },
         "simulated": roster.simulation is not None,
+        "traits": asdict(experiment.config.traits),
+        "plugins": plugin_hashes(experiment.config, loaded_hash),
         "classes": experiment.classes,
         "normalization": {"mean": [float(value) for value in mean], "std": [float(value) for value in std]},
         "image_size": experiment.inputs.image_size,
+        "pixel_range": dataset.pixel_range if dataset else experiment.config.pixel_range,
         "input_size": network.architecture.input_size,
         "fast_path": network.fast,
         "parameters": sum(value.numel() for key, value in experiment.initial_state.items() if key not in buffers),

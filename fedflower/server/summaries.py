@@ -1,34 +1,44 @@
 """What the server tells the user before a run, after it, and when it breaks off."""
 
 import errno
+import os
 from pathlib import Path
 
 from fedflower.base import machine
+from fedflower.base.errors import InputError, RunError
 from fedflower.base.text import counted
+from fedflower.config import KEYS
+from fedflower.config.reference import read_where
 from fedflower.data import describe_split
 from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.events import TrainingBegan, emit, note
+from fedflower.report.warnings import run_warnings
 from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.reader import Run
+from fedflower.server.hosted_fleet import HostError
 from fedflower.server.roster import Roster
 from fedflower.strategies import DROPPED_OUT, QuorumError
+from fedflower.training.device import why_no_gpu
 
 
 def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> None:
     config, inputs, simulation = experiment.config, experiment.inputs, roster.simulation
-    mode = f"gossip on {inputs.topology.name}" if inputs.topology else config.strategy
+    mode = config.strategy + (f" on {inputs.topology.name}" if inputs.topology else "")
     hosts = counted(simulation.workers, "worker") if simulation else counted(len(roster.hosts), "device")
-    rule = "" if config.local_rule == "plain" else f" and {config.local_rule}"
+    changes = config.changes()
+    rule = "".join(f" and {changes[key]}" for key in ("local-rule", "aggregator", "compression") if key in changes)
     notes = [f"Training {config.model} with {mode}{rule}, on {hosts}."]
     if inputs.dataset and not any(roster.fingerprints.values()):
         notes.append(f"{describe_split(inputs.rows)}.")
-    if inputs.dataset and (skipped := inputs.dataset.skipped):
-        notes.append(f"Skipped {len(skipped)} unreadable images: {', '.join(skipped[:10])}")
-    notes += inputs.topology.notes if inputs.topology else []
-    if not inputs.topology and "topology" in config.changes():
-        notes.append(f"topology = {config.topology} has no effect here. For gossip, also set strategy = gossip.")
+    notes += inputs.dataset.notes if inputs.dataset else ()
+    notes += experiment.rule.opening_notes(config, experiment.network)
+    notes += inputs.notes
+    for key in (key for key in config.unread_keys() if key in changes):
+        notes.append(f"{key} = {changes[key]!s:.60} has no effect here. It is read only where {read_where(KEYS[key])}.")
+    if config.device != "cuda" and (cause := why_no_gpu()):
+        notes.append(cause)
     if config.fast_path and not experiment.network.fast:
-        notes.append("The fast path is off, since it would not be exact for this model or rule.")
+        notes.append("The fast path is off, since it would not be exact for this model, or for a part of this method.")
     if simulation and simulation.gpu_ids:
         notes.append(f"The workers share {counted(int(simulation.cluster_gpus), 'GPU')}.")
     elif simulation and simulation.cluster_gpus and config.device != "cpu":
@@ -45,7 +55,8 @@ def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) ->
     emit(TrainingBegan(rounds_done=checkpoint.round, rounds=config.num_server_rounds))
 
 
-def verdict(error: BaseException, folder: Path) -> tuple[str, str]:
+def explain_stop(error: BaseException, folder: Path) -> tuple[str, str]:
+    """The run's status, and the message."""
     go_on = f"continue with `fedflower resume {folder}`"
     if isinstance(error, QuorumError) and "NaN" in error.commonest_cause:
         return "stopped", f"{error}\nTraining diverged. Try a new run with a lower learning-rate."
@@ -53,6 +64,16 @@ def verdict(error: BaseException, folder: Path) -> tuple[str, str]:
         return "stopped", f"{error}\nThe same clients would drop out again. Add --set quorum=0, and {go_on}."
     if isinstance(error, QuorumError):
         return "stopped", f"{error}\nMend the cause, or lower `quorum` with --set, and {go_on}."
+    if isinstance(error, HostError | MemoryError):
+        is_full = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+        cause = "The disk is full" if is_full else "The machine that runs the simulation has failed"
+        detail = str(error).rstrip(".") or "out of memory"
+        return (
+            "failed",
+            f"{cause}: {detail}. The last checkpoint is whole. Mend that, and {go_on}.",
+        )
+    if isinstance(error, InputError | RunError):
+        return "failed", str(error)
     if isinstance(error, OSError):
         cause = "The disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "A file operation failed"
         return "failed", f"{cause}: {error}. The last checkpoint is whole. Mend that, and {go_on}."
@@ -70,6 +91,7 @@ def conclude(run: Run, seconds: float) -> list[str]:
             )
     if failures := sum(len(line["failed_clients"]) for line in run.metrics):
         lines.append(f"Clients missed {failures} turns; metrics.jsonl names each cause.")
+    lines += run_warnings(run)
     if run.config.report:
         try:
             from fedflower.report import write_report

@@ -6,16 +6,13 @@ from pathlib import Path
 
 from fedflower.base.errors import InputError
 from fedflower.base.machine import in_bytes, in_time
-from fedflower.config import Config
+from fedflower.config import Config, keys_where
 from fedflower.experiment import planning
 from fedflower.experiment.preparation import Experiment
 from fedflower.launch.preflight import local_inputs
 
 # Runs that differ only in these share one model, and one trial of its speed.
-_SAME_MODEL = {
-    "clients-per-round", "dirichlet-alpha", "fraction-train", "keep-clients", "keep-rounds", "local-epochs",
-    "num-clients", "num-server-rounds", "samples-per-client", "seed", "substitution", "topology", "topology-data",
-}  # fmt: skip
+_SAME_MODEL = keys_where(lambda key: not key.changes_step_cost)
 _SECONDS_BETWEEN_RUNS = 3
 
 

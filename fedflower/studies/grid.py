@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from fedflower.base.errors import InputError, did_you_mean
-from fedflower.config import FIELDS, Config, canonical_key
+from fedflower.config import FIELDS, KEYS, Config, Role, canonical_key, keys_where
 from fedflower.config.files import (
     canonical_table,
     find_file,
@@ -19,15 +19,16 @@ from fedflower.config.files import (
     read_values,
     resolve_paths,
 )
+from fedflower.config.reference import read_where
 from fedflower.experiment.graphs import topology_of
 from fedflower.runs.checkpoint import checksum
+from fedflower.strategies import Traits
 from fedflower.theory import matched_clients
 
 MAX_RUNS = 2000
 _MATCHED = re.compile(r"(\d+)\s*x\s+(.+)", re.IGNORECASE)
-_TOPOLOGY_KEYS = ("topology", "topology-degree", "topology-rewiring", "topology-data", "gossip-steps")
-_SAMPLING_KEYS = ("fraction-train", "clients-per-round", "weighting")
-_SET_BY_THE_STUDY = ("output-dir", "resume", "resume-rounds", "queue")
+_SET_BY_THE_STUDY = keys_where(lambda key: key.role is Role.LAUNCH and key.name != "accept-changed-code")
+_ARM_NAME = "name"
 
 Axis = Sequence[Mapping[str, Any]]
 
@@ -36,6 +37,10 @@ Axis = Sequence[Mapping[str, Any]]
 class Study:
     title: str
     runs: dict[str, Config]
+    notes: tuple[str, ...] = ()
+    arm_names: Mapping[str, str] = field(default_factory=dict)
+    """By a run's identity, what reports call it."""
+    baseline: str = ""
 
 
 def read_sweep(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Study:
@@ -43,6 +48,7 @@ def read_sweep(source: str | Path, overrides: Mapping[str, Any] | None = None) -
     file = find_file(source, preset_folder() / "sweeps")
     content = canonical_table(read_toml(file), file)
     title, base, axes = content.pop("title", file.stem), content.pop("base", None), content.pop("axes", None)
+    baseline = " ".join(str(content.pop("baseline", "")).split())
     if strays := [key for key, value in content.items() if isinstance(value, dict)]:
         raise InputError(f"{file} has the table [{strays[0]}]. A sweep file has config keys, then one table: [axes].")
     if not isinstance(axes, dict) or not axes:
@@ -51,28 +57,67 @@ def read_sweep(source: str | Path, overrides: Mapping[str, Any] | None = None) -
         base = file.parent / str(base)
     fixed = {**read_values(None if base is None else str(base)), **resolve_paths(content, file.parent)}
     lists = [_axis(file, name, values) for name, values in canonical_table(axes, file).items()]
-    return Study(str(title), expand(fixed, lists, overrides))
+    runs, arm_names = _expand(fixed, lists, overrides)
+    arms = {name.casefold(): name for name in arm_names.values()}
+    if baseline and baseline.casefold() not in arms:
+        raise InputError(
+            f"{file}: baseline = {baseline!r} must be the name of an arm, as in {{ name = {baseline!r}, ... }}."
+            + did_you_mean(baseline, list(arms.values()))
+        )
+    notes = _notes_on_idle_axes(lists, runs, overrides or {})
+    return Study(str(title), runs, notes, arm_names, arms.get(baseline.casefold(), ""))
 
 
 def expand(
     fixed: Mapping[str, Any], axes: Sequence[Axis], overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Config]:
     """A config for every combination, the last axis changing fastest. Combinations that mean the same run merge."""
+    return _expand(fixed, axes, overrides)[0]
+
+
+def _expand(
+    fixed: Mapping[str, Any], axes: Sequence[Axis], overrides: Mapping[str, Any] | None
+) -> tuple[dict[str, Config], dict[str, str]]:
     if (count := math.prod(map(len, axes))) > MAX_RUNS:
         raise InputError(f"The grid has {count:,} runs, and the limit is {MAX_RUNS:,}. Split it into several sweeps.")
-    names: dict[Config, str] = {}
+    runs: dict[str, Config] = {}
+    seen, arm_names = set(), dict[str, str]()
     for combination in product(*axes):
-        varied = {key: value for point in combination for key, value in point.items()}
+        varied = {key: value for point in combination for key, value in point.items() if key != _ARM_NAME}
         try:
             config = _resolved(overlay(overlay(fixed, varied), overrides or {}))
         except InputError as error:
             raise InputError(
                 f"In the run with {', '.join(f'{k} = {v!r}' for k, v in varied.items())}: {error}"
             ) from None
-        if config not in names:
+        if (identity := identity_of(config)) not in seen:
+            seen.add(identity)
             name = _name(config, list(varied))
-            names[config] = f"{name}_{checksum(config.to_dict())[:8]}" if name in names.values() else name
-    return {name: config for config, name in names.items()}
+            runs[f"{name}_{identity[:8]}" if name in runs else name] = config
+        if arm := ", ".join(" ".join(str(point[_ARM_NAME]).split()) for point in combination if _ARM_NAME in point):
+            arm_names.setdefault(identity, arm)
+    return runs, arm_names
+
+
+def identity_of(config: Config, traits: Traits | None = None) -> str:
+    """The same for all configs that train the same run."""
+    return checksum(config.deciding_settings(traits))
+
+
+def _notes_on_idle_axes(
+    axes: Sequence[Axis], runs: Mapping[str, Config], overrides: Mapping[str, Any]
+) -> tuple[str, ...]:
+    read = {key for config in runs.values() for key in KEYS.keys() - config.unread_keys()}
+    varied = (
+        key for axis in axes if len(axis) > 1 for point in axis for key in point if key not in (*overrides, _ARM_NAME)
+    )
+    notes = []
+    for key in dict.fromkeys(varied):
+        if not KEYS[key].role.changes_result:
+            notes.append(f"Runs that differ only in {key} train alike, so they run once, with its first value.")
+        elif key not in read:
+            notes.append(f"{key} has no effect on any of these runs. It is read only where {read_where(KEYS[key])}.")
+    return tuple(notes)
 
 
 def _axis(file: Path, name: str, values: Any) -> Axis:
@@ -97,21 +142,12 @@ def _resolved(values: dict[str, Any]) -> Config:
         count = int(matched[1]) * matched_clients(topology_of(graph), graph.num_clients)
         values["clients-per-round"] = min(count, graph.num_clients)
     config = Config.parse(values)
-    return Config.parse({key: value for key, value in config.to_dict().items() if key not in _idle_keys(config)})
-
-
-def _idle_keys(config: Config) -> tuple[str, ...]:
-    """Those that the config's strategy never reads."""
-    if config.strategy == "gossip":
-        return _SAMPLING_KEYS
-    return _TOPOLOGY_KEYS + (_SAMPLING_KEYS if config.strategy == "cyclic" else ())
+    return config.replace(**{key: KEYS[key].default for key in config.unread_keys()})
 
 
 def _name(config: Config, varied: list[str]) -> str:
-    values, parts = config.to_dict(), []
+    values, unread, parts = config.to_dict(), config.unread_keys(), []
     for key in map(canonical_key, varied):
-        if key not in _idle_keys(config) and values[key] != "":
-            value = values[key]
-            speaks_for_itself = key in ("strategy", "topology", "model", "local-rule", "partition", "dataset")
-            parts.append(Path(str(value)).name if speaks_for_itself else f"{key}-{value}")
+        if key not in unread and KEYS[key].role.changes_result and values[key] != "":
+            parts.append(Path(str(values[key])).name if KEYS[key].names_itself else f"{key}-{values[key]}")
     return re.sub(r"[^\w.-]+", "-", "_".join(parts).lower(), flags=re.ASCII).strip(".-")[:150] or "run"

@@ -4,18 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedflower.config import Config
+from fedflower.strategies import FedAvg, Gossip
 from fedflower.studies.grid import Study, expand
 
 
-def gossip_on(topology: str) -> dict[str, Any]:
-    return {"strategy": "gossip", "topology": topology}
+def gossip_on(topology: str, config: Config | None = None) -> dict[str, Any]:
+    """With the config's own strategy, if that gossips."""
+    return {"strategy": config.strategy if config and config.traits.uses_graph else Gossip.name, "topology": topology}
+
+
+def centralized(config: Config) -> dict[str, Any]:
+    """With the config's own strategy, if that is centralized."""
+    return {"strategy": config.strategy if config.traits.is_centralized else FedAvg.name}
 
 
 def comparison_study(config: Config, topologies: Sequence[str], seeds: int) -> Study:
     """The seed decides the split and the first model, so all modes of one seed share both."""
     modes: list[dict[str, Any]] = []
     for topology in topologies:
-        matched = ({"strategy": "fedavg", "clients-per-round": f"{factor}x {topology}"} for factor in (1, 2))
-        modes += [gossip_on(topology), *matched]
+        matched = ({**centralized(config), "clients-per-round": f"{factor}x {topology}"} for factor in (1, 2))
+        modes += [gossip_on(topology, config), *matched]
     seed_axis = [{"seed": config.seed + offset} for offset in range(seeds)]
     return Study("Centralized or decentralized", expand(config.to_dict(), [seed_axis, modes]))

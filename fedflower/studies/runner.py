@@ -11,24 +11,21 @@ from fedflower.launch.progress import Display
 from fedflower.launch.runner import mark_if_abandoned, simulate
 from fedflower.launch.superlink import private_superlink
 from fedflower.runs.atomic import write_json
-from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.folder import LOG_FILE, locked
-from fedflower.runs.reader import Run, load_run
 from fedflower.studies.cost import StudyCost, estimate
-from fedflower.studies.grid import Study
-
-
-def run_folder(study_folder: Path, name: str) -> Path:
-    return study_folder / "runs" / name
+from fedflower.studies.grid import Study, identity_of
+from fedflower.studies.stock import adopt_stored_names, take_stock
+from fedflower.studies.stock import run_folder as run_folder
 
 
 def run_study(study: Study, folder: Path, nodes: int | None = None, dry_run: bool = False) -> dict[str, str]:
     """Returns why each run that failed did so."""
     if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / "study.json").exists()):
         raise InputError(f"{folder} is not empty, and holds no study. Choose a new or an empty folder.")
-    pending, rounds_done, failures = _take_stock(study, folder)
+    adopt_stored_names(study, folder)
+    pending, rounds_done, failures = take_stock(study, folder)
     finished = len(study.runs) - len(pending) - len(failures)
-    _say(f"{study.title}: {len(study.runs)} runs, {finished} finished, {len(rounds_done)} to resume.")
+    _say(f"{study.title}: {len(study.runs)} runs, {finished} finished, {len(rounds_done)} to resume.", *study.notes)
     cost = estimate(pending, rounds_done) if pending else None
     if cost:
         failures |= cost.refusals
@@ -56,35 +53,12 @@ def raise_failures(failures: Mapping[str, str]) -> None:
         raise RunError(f"{len(failures)} of the runs failed. The same command tries them again.\n{listed}")
 
 
-def _take_stock(study: Study, folder: Path) -> tuple[dict[str, Config], dict[str, int], dict[str, str]]:
-    pending, rounds_done, failures = {}, {}, {}
-    for name, config in study.runs.items():
-        path = run_folder(folder, name)
-        if not (path / "run.json").exists():
-            pending[name] = config
-            continue
-        stored = load_run(path)
-        _check_same(stored, with_embedded_topology(config))
-        if stored.status != "finished":
-            try:
-                rounds_done[name], pending[name] = Checkpoint.read(path).round, config
-            except InputError as error:
-                failures[name] = str(error)
-    return pending, rounds_done, failures
-
-
-def _check_same(stored: Run, config: Config) -> None:
-    before, now = stored.config.to_dict(), config.to_dict()
-    for key in now:
-        if key not in OPERATIONAL_KEYS and before[key] != now[key]:
-            raise InputError(
-                f"{stored.path} was run with {key} = {before[key]!r:.80}, not {now[key]!r:.80}. "
-                "Nothing was changed. Choose another --out."
-            )
-
-
 def _request(config: Config, path: Path, resumes: bool) -> dict[str, Scalar]:
-    return with_embedded_topology(config).replace(resume=str(path) if resumes else "", output_dir=str(path)).to_dict()
+    if resumes:  # with the stored config, which may spell the same run in another way
+        return {key: value for key, value in config.to_dict().items() if key in OPERATIONAL_KEYS} | {
+            "resume": str(path)
+        }
+    return with_embedded_topology(config).replace(output_dir=str(path)).to_dict()
 
 
 def _work_through(
@@ -111,7 +85,10 @@ def _work_through(
 
 
 def _record(study: Study, folder: Path, failures: dict[str, str]) -> None:
-    write_json(folder / "study.json", {"title": study.title, "runs": list(study.runs), "failures": failures}, indent=2)
+    names = {name: arm for name, config in study.runs.items() if (arm := study.arm_names.get(identity_of(config)))}
+    content = {"title": study.title, "runs": list(study.runs), "failures": failures}
+    arms = {"names": names, "baseline": study.baseline} if names else {}
+    write_json(folder / "study.json", content | arms, indent=2)
 
 
 def _say(*lines: str) -> None:

@@ -10,7 +10,7 @@ from fedflower.analysis.stability import Drift, draw_stability, drift, write_sta
 from fedflower.config import Config
 from fedflower.runs.reader import load_run
 from fedflower.studies.grid import Study, expand
-from fedflower.studies.modes import gossip_on
+from fedflower.studies.modes import centralized, gossip_on
 from fedflower.studies.runner import run_folder
 
 
@@ -36,12 +36,12 @@ def twin_study(
     """For each setting the original run, then `repeats` twins that each differ from it in another image."""
     rounds = np.unique(np.ceil(np.linspace(0, config.num_server_rounds, points + 1)[1:]).astype(int))
     kept = config.replace(keep_rounds=",".join(map(str, rounds)), clients_per_round=0, report=False)
-    modes = [{"strategy": "fedavg", "fraction-train": share} for share in participation]
-    modes += [gossip_on(topology) for topology in topologies]
+    modes = [{**centralized(config), "fraction-train": share} for share in participation]
+    modes += [gossip_on(topology, config) for topology in topologies]
     runs = expand(kept.to_dict(), [modes, [{"substitution": repeat} for repeat in range(repeats + 1)]])
     # Under gossip the distance is between each client's two models, so all of them are kept.
     everyone = f"0-{config.num_clients - 1}"
     return TwinStudy(
         "Stability",
-        {name: run.replace(keep_clients=everyone if run.strategy == "gossip" else "") for name, run in runs.items()},
+        {name: run.replace(keep_clients=everyone if run.traits.uses_graph else "") for name, run in runs.items()},
     )

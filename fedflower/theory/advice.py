@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from fedflower.strategies import FedAvg, Gossip
 from fedflower.theory.bounds import (
     Constants,
     StabilityBound,
@@ -89,7 +90,7 @@ def _fedavg(training: Training, constants: Constants, capacity: int, best: float
         reason = "reaches the best participation, which is a scaling law and not a tuned value"
     return Option(
         name=f"fedavg, {active} per round",
-        settings={"strategy": "fedavg", "clients-per-round": active},
+        settings={"strategy": FedAvg.name, "clients-per-round": active},
         connections=active,
         fits=capacity > 0,
         proven=True,
@@ -105,7 +106,7 @@ def _gossip(kind: str, training: Training, constants: Constants, connections: in
     topology = build(kind, training.clients, degree=degree)
     kappa = monotone_kappa(topology.lambda_, 1 - constants.c)
     fits = topology.degree <= connections
-    settings: dict[str, int | str] = {"strategy": "gossip", "topology": kind}
+    settings: dict[str, int | str] = {"strategy": Gossip.name, "topology": kind}
     if kind in _RANDOM_KINDS:
         settings["topology-degree"] = degree
 

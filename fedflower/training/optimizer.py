@@ -31,7 +31,15 @@ def global_norm(gradients: Sequence[Tensor]) -> float | Tensor:
 class Optimizer:
     """Updates `segments` of `flat`, and `moments`, in place."""
 
-    def __init__(self, config: Config, flat: Tensor, segments: Sequence[Segment], moments: dict[str, Tensor]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        flat: Tensor,
+        segments: Sequence[Segment],
+        moments: dict[str, Tensor],
+        correction: Tensor | None = None,
+    ) -> None:
+        self._correction = None if correction is None else [correction[segment.span] for segment in segments]
         self.config = config
         self.moments = moments
         self._weights = [flat[segment.span] for segment in segments]
@@ -49,6 +57,8 @@ class Optimizer:
                 torch._foreach_mul_(gradients, factor.clamp(max=1))
             elif factor < 1:
                 torch._foreach_mul_(gradients, factor)
+        if self._correction:
+            torch._foreach_add_(gradients, self._correction)
         if config.optimizer == "sgd":
             sgd(
                 self._weights,

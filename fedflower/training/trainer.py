@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, islice
 
 import numpy as np
 import torch
@@ -21,6 +22,9 @@ Gradients = Callable[[Tensor, Tensor], tuple[Tensor, list[Tensor]]]
 class Fit:
     mean_loss: float
     images: int
+    rate_sum: float = 0.0
+    first_loss: float = 0.0
+    """On the first batch, before any step."""
 
 
 class Trainer:
@@ -34,7 +38,10 @@ class Trainer:
         client: int,
         server_round: int,
         state: dict[str, Tensor],
+        sequential: bool = False,
     ) -> None:
+        """With `sequential`, one schedule runs through all clients in their order."""
+        self._place, self._turns = (client, config.num_clients) if sequential else (0, 1)
         self.config, self.network, self.data = config, network, data
         self.client, self.server_round, self.state = client, server_round, state
         # BatchNorm has no statistics for a single image.
@@ -78,23 +85,34 @@ class Trainer:
         purpose: str,
         moments: dict[str, Tensor] | None = None,
         rate: float | None = None,
+        *,
+        steps: int = 0,
+        correction: Tensor | None = None,
     ) -> Fit:
-        """Train `segments` in place. `gradients` gives a batch's loss and a flat gradient for each of them."""
+        """Train `segments` in place. `gradients` gives a batch's loss and a flat gradient for each of them.
+
+        `steps` above 0 wins over `epochs`. `correction` is a flat vector, added to every gradient after clipping.
+        """
         config, network = self.config, self.network
-        optimizer = Optimizer(config, network.flat, segments, moments or fresh_moments(config, network.flat))
+        optimizer = Optimizer(
+            config, network.flat, segments, moments or fresh_moments(config, network.flat), correction
+        )
         rng = self.generator(purpose)
         whole, rest = divmod(len(self.data), config.batch_size)
-        steps = epochs * (whole + (rest >= self._smallest_batch))
-        # Under cyclic transfer one schedule runs through all clients.
-        place, turns = (self.client, config.num_clients) if config.strategy == "cyclic" else (0, 1)
+        per_epoch = whole + (rest >= self._smallest_batch)
+        steps = (steps or epochs * per_epoch) if per_epoch else 0
+        batches = islice((batch for _ in count() for batch in self.batches(rng)), steps)
 
         network.module.train()
-        loss_sum, images_before = network.flat.new_zeros(()), self.images_seen
-        for step, (inputs, labels) in enumerate(batch for _ in range(epochs) for batch in self.batches(rng)):
+        loss_sum, rate_sum, images_before = network.flat.new_zeros(()), 0.0, self.images_seen
+        first_loss = network.flat.new_zeros(())
+        for step, (inputs, labels) in enumerate(batches):
             loss, step_gradients = gradients(inputs, labels)
-            scheduled = learning_rate(config, self.server_round, place * steps + step, turns * steps)
-            optimizer.step(step_gradients, scheduled if rate is None else rate)
+            scheduled = learning_rate(config, self.server_round, self._place * steps + step, self._turns * steps)
+            optimizer.step(step_gradients, step_rate := scheduled if rate is None else rate)
             del step_gradients  # so that the next step's take the same memory, which is still in the cache
             loss_sum.add_(loss.detach(), alpha=len(labels))
+            rate_sum += step_rate
+            first_loss = first_loss if step else loss.detach()
         images = self.images_seen - images_before
-        return Fit(float(loss_sum) / max(images, 1), images)
+        return Fit(float(loss_sum) / max(images, 1), images, rate_sum, float(first_loss))

@@ -18,7 +18,9 @@ def test_pyproject_declares_every_key_with_its_default():
 
 
 def test_the_docs_hold_the_generated_reference():
-    assert fedflower("keys", "--markdown").stdout in (ROOT / "docs" / "configuration.md").read_text()
+    done = fedflower("keys", "--markdown")
+    assert (done.returncode, done.stdout.count("\n")) == (0, 2 + len(Config.model_fields))
+    assert done.stdout in (ROOT / "docs" / "configuration.md").read_text()
 
 
 @pytest.mark.parametrize("file", sorted(preset_folder().glob("*.toml")), ids=lambda file: file.stem)

@@ -1,74 +1,66 @@
-"""Every rule and strategy, through real Flower: it learns, it repeats, and it resumes to the same bits."""
+"""Every rule, strategy, aggregator and codec keeps the contract of `fedflower check`, through real Flower."""
 
 import pytest
 
 from fedflower.rules import RULES
-from tests.support.real_flower import bits, finished, results, simulate_all
+from fedflower.runs.reader import load_run
+from fedflower.strategies import AGGREGATORS, CODECS, SERVER_OPTIMIZERS, STRATEGIES
+from fedflower.studies.contract import Contract
 
-BASE = {
-    "num-clients": 5,
-    "clients-per-round": 4,
-    "samples-per-client": 80,
-    "dirichlet-alpha": 1.0,
-    "local-epochs": 2,
-    "batch-size": 16,
-    "num-server-rounds": 6,
-    "eval-every": 3,
-    "topology": "ring",
-    "model": "tests.support.plugins:with_batchnorm",
-    "personalised-samples": 50,
-    "fedala-max-epochs": 3,
-    "fedbabu-epochs": 1,
-    "report": False,
-}
-CASES = {
-    **{f"{mode}-{rule}": {"strategy": mode, "local-rule": rule} for mode in ("fedavg", "gossip") for rule in RULES},
-    "cyclic": {"strategy": "cyclic", "momentum": 0.5, "keep-optimizer": True},
-    "pfedla": {"strategy": "pfedla"},
-    "adamw": {
-        "optimizer": "adamw",
-        "learning-rate": 0.01,
-        "keep-optimizer": True,
-        "lr-schedule": "cosine",
-        "schedule-rounds": 6,
-    },
-    "dropouts": {
-        "strategy": "gossip",
-        "local-rule": "moon",
-        "dropout-rate": 0.25,
-        "quorum": 0.1,
-        "checkpoint-every": 2,
-    },
-    "own-rule": {"local-rule": "label_smoothing:LabelSmoothing", "rule-options": "0.2"},
-    "own-topology": {"strategy": "gossip", "topology": "two_sites:two_sites"},
-}
+PARTS = [
+    *({"local-rule": name} for name in [*RULES, "label_smoothing:LabelSmoothing"] if name != "plain"),
+    *({"aggregator": name} for name in [*AGGREGATORS, "midhinge:Midhinge"] if name != "mean"),
+    *({"compression": name, "top-k-share": 0.3} for name in [*CODECS, "random_k:RandomK"] if name != "none"),
+]
+CASES = [
+    *({"strategy": name} for name in [*STRATEGIES, "outer_momentum:OuterMomentum"]),
+    *({"strategy": mode, **part} for mode in ("fedavg", "gossip") for part in PARTS),
+    *({"server-optimizer": name, "server-momentum": 0.5} for name in SERVER_OPTIMIZERS if name != "none"),
+    *({"strategy": name, "compression": "int8"} for name in ("scaffold", "gradient-tracking", "pfedla")),
+    *({"strategy": f"tests.support.subclasses:{name}"} for name in ("SlowMomentum", "FlowerStyle", "Choosy")),
+    {"strategy": "scaffold", "aggregator": "median", "server-optimizer": "momentum", "server-momentum": 0.3},
+    {"strategy": "push-sum", "topology": "star"},
+    {"strategy": "gossip", "aggregator": "tests.support.subclasses:Smoothed"},
+    {"strategy": "gossip", "local-steps": 7, "local-rule": "moon", "checkpoint-every": 2},
+    {"strategy": "gossip", "topology": "two_sites:two_sites"},
+    {"strategy": "cyclic", "momentum": 0.5, "keep-optimizer": True},
+    {"optimizer": "adamw", "learning-rate": 0.01, "keep-optimizer": True, "lr-schedule": "cosine"},
+]
+# One case of each kind runs by default, and CI runs them all.
+QUICK = {
+    "outer_momentum:OuterMomentum", "fedavg-midhinge:Midhinge", "gossip-random_k:RandomK", "fedavg-moon",
+    "scaffold-int8", "tests.support.subclasses:SlowMomentum",
+}  # fmt: skip
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    folder, queue = tmp_path_factory.mktemp("contract"), {}
-    for name, changes in CASES.items():
-        queue[name] = BASE | changes
-        queue[f"{name}-by-value"] = BASE | changes | {"transport": "arrays"}
-        queue[f"{name}-half"] = BASE | changes | {"num-server-rounds": 3}
-        queue[f"{name}-resumed"] = {"resume": str(folder / f"{name}-half"), "resume-rounds": 6}
-    return simulate_all(folder, queue, nodes=4)
+def name_of(case):
+    return "-".join(value for value in case.values() if isinstance(value, str))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_learns(outcomes, name):
-    has_no_global_model = name.endswith(("fedbn", "pfedla"))
-    is_personal = has_no_global_model or name.endswith(("fedala", "ditto", "fedbabu"))
-    last = finished(outcomes[name]).metrics[-1]
-    assert ("personalised_accuracy" in last) == is_personal
-    assert last.get("personalised_accuracy", 1) > 0.7
-    assert has_no_global_model or last["test_accuracy"] > 0.7
-    assert bool(sum(len(line["failures"]) for line in finished(outcomes[name]).metrics)) == (name == "dropouts")
+def problems(flower, folder, settings):
+    contract = Contract.of("case", settings, folder)
+    checks = list(contract.checks(flower.run_all(folder, contract.queue())))
+    assert len(checks) >= 4
+    return {check.promise: check.problem for check in checks if check.problem}
 
 
-@pytest.mark.parametrize("variant", ["by-value", "resumed"])
-@pytest.mark.parametrize("name", CASES)
-def test_gives_the_same_bits(outcomes, name, variant):
-    first, again = finished(outcomes[name]), finished(outcomes[f"{name}-{variant}"])
-    assert bits(again.path) == bits(first.path)
-    assert results(again.path) == results(first.path)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, id=name_of(case), marks=[] if name_of(case) in QUICK else pytest.mark.slow) for case in CASES],
+)
+def test_a_method_keeps_the_contract(flower, tmp_path, case):
+    assert problems(flower, tmp_path, case) == {}
+    run = load_run(tmp_path / "whole")
+    is_personal = case.get("local-rule") in ("fedala", "ditto", "fedbn", "fedbabu") or case.get("strategy") == "pfedla"
+    assert ("personalised_accuracy" in run.metrics[-1]) == is_personal
+    says_nothing = any(":" in case.get(key, "") for key in ("strategy", "aggregator", "compression"))
+    assert run.info["fast_path"] == (not says_nothing or "OuterMomentum" in name_of(case))
+    assert any(line["failures"] for line in load_run(tmp_path / "dropouts").metrics)
+
+
+def test_the_contract_catches_hidden_state_and_a_false_claim(flower, tmp_path):
+    assert set(problems(flower, tmp_path, {"aggregator": "tests.support.subclasses:Careless"})) == {
+        "Weights and bytes do not depend on the transport",
+        "It resumes exactly",
+        "The fast path is exact, or off",
+    }

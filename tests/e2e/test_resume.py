@@ -29,7 +29,6 @@ from tests.support.real_flower import (
     finished,
     results,
     rounds_recorded,
-    simulate_all,
     snapshot,
     wait_for,
 )
@@ -64,7 +63,7 @@ DAMAGE = {
 
 
 @pytest.fixture(scope="module")
-def attempts(tmp_path_factory):
+def attempts(flower, tmp_path_factory):
     folder, before = tmp_path_factory.mktemp("resume"), {}
     for name in ("intact", "given", *DAMAGE):
         shutil.copytree(FORMAT_1, folder / name)
@@ -75,7 +74,7 @@ def attempts(tmp_path_factory):
         file.write('{"round": 3, "seco')
     queue = {name: {"resume": str(folder / name), "resume-rounds": 4} for name in before}
     queue["given"]["learning-rate"] = 0.5
-    return folder, before, simulate_all(folder, queue, nodes=2)
+    return folder, before, flower.run_all(folder, queue)
 
 
 def test_a_run_of_format_1_opens_whole_and_goes_on(attempts):
@@ -126,7 +125,7 @@ def test_a_full_disk_at_any_write_leaves_the_last_checkpoint_whole(
 
 
 @pytest.mark.slow
-def test_sigkill_in_a_round_or_a_checkpoint_resumes_to_the_same_bits(tmp_path):
+def test_sigkill_in_a_round_or_a_checkpoint_resumes_to_the_same_bits(flower, tmp_path):
     queue, moments = {}, {"round": {"faults": {"3/2": "pause"}}, "checkpoint": {"pause-in-checkpoint": 3}}
     for strategy in ("fedavg", "gossip"):
         settings = SMALL | {"strategy": strategy, "fraction-train": 1.0, "momentum": 0.5, "keep-optimizer": True}
@@ -145,7 +144,7 @@ def test_sigkill_in_a_round_or_a_checkpoint_resumes_to_the_same_bits(tmp_path):
 
     del queue["gossip-checkpoint"]
     assert fedflower("resume", tmp_path / "gossip-checkpoint").returncode == 0
-    for outcome in simulate_all(tmp_path, queue).values():
+    for outcome in flower.run_all(tmp_path, queue).values():
         finished(outcome)
     for strategy in ("fedavg", "gossip"):
         for moment in moments:

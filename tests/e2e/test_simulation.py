@@ -29,7 +29,7 @@ def stock_resnet():
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(flower, tmp_path_factory):
     folder = tmp_path_factory.mktemp("simulation")
     torch.manual_seed(0)
     save_file(stock_resnet().state_dict(), folder / "first.safetensors")
@@ -63,7 +63,7 @@ def outcomes(tmp_path_factory):
         "uneven": SMALL
         | {"dataset": uneven, "partition": "natural", "num-clients": 3, "samples-per-client": 0, "strategy": "gossip"},
     }
-    return simulate_all(folder, queue, nodes=3)
+    return flower.run_all(folder, queue)
 
 
 def reference_loop(run):
@@ -116,7 +116,7 @@ def test_gossip_on_the_full_graph_is_fedavg_with_everyone(outcomes):
     torch.testing.assert_close(*models, atol=1e-11, rtol=0)
 
 
-@pytest.mark.parametrize(("nodes", "workers"), [(1, 1), (6, 2)])
+@pytest.mark.parametrize(("nodes", "workers"), [(1, 1), pytest.param(6, 2, marks=pytest.mark.slow)])
 def test_hosting_never_changes_a_bit(outcomes, tmp_path, nodes, workers):
     for name, outcome in simulate_all(tmp_path, HOSTED, nodes, workers).items():
         assert finished(outcome).info["hardware"]["workers"] == workers

@@ -36,7 +36,7 @@ def test_labels_name_what_varies(tmp_path):
         write_run(tmp_path / "c", strategy="gossip", topology="ring"),
     ]
     assert [group.label for group in compare_runs(runs).groups] == [
-        "Gossip ring, local-epochs 5",
+        "DFedAvg ring, local-epochs 5",
         "FedAvg-10, local-epochs 5",
         "FedAvg-10, local-epochs 20",
     ]

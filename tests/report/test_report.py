@@ -72,7 +72,7 @@ def test_only_figures_with_something_to_show(study):
 
 def test_tables_hold_raw_numbers(study):
     ring = read_csv(study / "report/accuracy.csv")[0]
-    assert ring["setting"] == "Gossip ring, 8 clients"
+    assert ring["setting"] == "DFedAvg ring, 8 clients"
     names = ("final_mean", "final_sd", "final_min", "final_max", "best_mean", "last10_mean")
     assert [float(ring[name]) for name in names] == pytest.approx([0.51, 0.02 / 2**0.5, 0.5, 0.52, 0.9, 1.61 / 3])
     fedavg = read_csv(study / "report/cost.csv")[1]

@@ -26,9 +26,9 @@ def test_each_side_can_win(seeds):
         *seeds([0.90, 0.91], clients_per_round=4),
     ]
     assert compare_runs(runs).verdicts == [
-        "Gossip ring against FedAvg-3 at matched bandwidth: gossip is ahead by 9.0 points (61.0% against 52.0%); "
+        "DFedAvg ring against FedAvg-3 at matched bandwidth: gossip is ahead by 9.0 points (61.0% against 52.0%); "
         "gossip used 5.3 times the compute.",
-        "Gossip ring against FedAvg-6 at twice the bandwidth: FedAvg is ahead by 9.5 points (70.5% against 61.0%); "
+        "DFedAvg ring against FedAvg-6 at twice the bandwidth: FedAvg is ahead by 9.5 points (70.5% against 61.0%); "
         "gossip used 2.7 times the compute.",
         "Overall, gossip is ahead in 1 of 2 comparisons, and FedAvg is ahead in 1; "
         "gossip used 2.7 to 5.3 times the compute.",
@@ -57,7 +57,7 @@ def test_other_settings_must_agree(seeds):
     ]
     comparison = compare_runs(runs)
     assert comparison.verdicts == []
-    assert comparison.notes[0].startswith("No verdict for Gossip ring")
+    assert comparison.notes[0].startswith("No verdict for DFedAvg ring")
 
 
 def test_a_sweep_pairs_within_each_task(seeds):

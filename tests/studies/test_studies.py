@@ -14,7 +14,7 @@ from fedflower.runs.reader import load_run
 from fedflower.studies.grid import read_sweep
 from fedflower.studies.modes import comparison_study
 from tests.support.plugins import faulty
-from tests.support.real_flower import SMALL, as_options, bits, fedflower, finished, simulate_all, snapshot
+from tests.support.real_flower import SMALL, as_options, bits, fedflower, finished, snapshot
 
 
 def sweep_of(tmp_path, text):
@@ -87,7 +87,7 @@ def test_compare_shares_split_and_first_model_within_a_seed(tmp_path):
         "compare", "--out", tmp_path, "--topologies", "ring", "--seeds", 2, *as_options(SMALL | {"num-clients": 8})
     )
     assert done.returncode == 0, done.stderr
-    assert all(name in done.stdout for name in ("Gossip ring", "FedAvg-3", "FedAvg-6", "report.html"))
+    assert all(name in done.stdout for name in ("DFedAvg ring", "FedAvg-3", "FedAvg-6", "report.html"))
     beginnings = {}
     for run in map(load_run, (tmp_path / "runs").iterdir()):
         beginning = str(run.partition), (run.path / "checkpoint" / "initial.safetensors").read_bytes()
@@ -104,9 +104,9 @@ def twins(tmp_path_factory):
     return folder, {run.name: load_run(run) for run in (folder / "runs").iterdir()}
 
 
-def test_twins_with_no_substitution_are_exactly_0_apart(twins, tmp_path):
+def test_twins_with_no_substitution_are_exactly_0_apart(flower, twins, tmp_path):
     originals = {name: run for name, run in twins[1].items() if not run.config.substitution}
-    again = simulate_all(
+    again = flower.run_all(
         tmp_path, {name: run.config.to_dict() | {"output-dir": str(tmp_path / name)} for name, run in originals.items()}
     )
     assert len(again) == 2
@@ -127,5 +127,5 @@ def test_twins_part_when_the_replaced_image_is_first_used(twins):
     with open(folder / "stability.csv") as file:
         rows = {(row["setting"], row["round"]): row for row in csv.DictReader(file)}
     assert float(rows["FedAvg-1", "4"]["distance"]) == pytest.approx(np.mean(distances), rel=1e-5)
-    assert float(rows["Gossip ring", "1"]["client_distance"]) > 0
+    assert float(rows["DFedAvg ring", "1"]["client_distance"]) > 0
     assert (folder / "stability.png").exists()

@@ -1,11 +1,11 @@
 """Who takes part, and what happens when clients fail."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import model_validator
 
-from fedflower.config.keys.declaration import Keys, Role, key
+from fedflower.config.keys.declaration import Keys, Role, When, key
 
 
 class FaultKeys(Keys):
@@ -16,6 +16,17 @@ class FaultKeys(Keys):
         is_list=True, stays_on_server=True, changes_step_cost=False,
     )  # fmt: skip
     dropout_rate: float = key(0.0, "Seeded chance that a client misses a round", ge=0, lt=1)
+    faulty_clients: str = key(
+        "", "Clients that simulate a `fault`, such as `0-2,7`", is_list=True, changes_step_cost=False
+    )
+    fault: Literal["wrong-labels", "sign-flip", "noise"] = key(
+        "wrong-labels", "What those clients do wrong", names_itself=True, changes_step_cost=False,
+        read=When("`faulty-clients` names any", lambda config, _: bool(config.faulty_clients)),
+    )  # fmt: skip
+    fault_scale: float = key(
+        1.0, "Factor on a flipped update, or on the noise", gt=0, le=1e6, changes_step_cost=False,
+        read=When("updates are spoilt", lambda config, _: config.faulty_clients and config.fault != "wrong-labels"),
+    )  # fmt: skip
     quorum: float = key(
         0.5, "Share of the clients asked that must answer, or the run stops", Role.OPERATION, ge=0, le=1
     )

@@ -14,7 +14,14 @@ def _under(*rules: str) -> When:
 class TrainingKeys(Keys):
     owner = "training"
 
-    local_epochs: int = key(5, "Passes over a client's images per round", ge=1, le=10_000, changes_step_cost=False)
+    local_epochs: int = key(
+        5, "Passes over a client's images per round",
+        read=When("`local-steps` is 0", lambda config, _: not config.local_steps),
+        ge=1, le=10_000, changes_step_cost=False,
+    )  # fmt: skip
+    local_steps: int = key(
+        0, "Steps per round; above 0 it wins over `local-epochs`", ge=0, le=10**7, changes_step_cost=False
+    )
     batch_size: int = key(10, "Images per step", ge=1, le=65_536)
     augment: Literal["none", "crop-flip", "resized-crop"] = key("none", "Augmentation of training batches")
     lr_schedule: Literal["exponential", "cosine", "inverse-step"] = key("exponential", "How the step size changes")

@@ -1,0 +1,75 @@
+"""Show each finished round to the observers, and commit the checkpoint."""
+
+import time
+
+from flwr.serverapp.strategy import Result
+
+from fedflower.protocol.events import RoundEnded, emit, note
+from fedflower.runs.checkpoint import Checkpoint
+from fedflower.server.observers.base import FinishedRound, Observer, RunContext
+from fedflower.server.observers.files import InterimModel, KeptModels, MetricsFile, TensorBoard
+from fedflower.server.observers.measures import Participation, Scores, TrafficMeter
+from fedflower.server.observers.notes import ClientNotes
+from fedflower.strategies import Model, from_record
+from fedflower.strategies.base import unstored_warning
+
+
+def observers_for(run: RunContext) -> list[Observer]:
+    kinds: list[type[Observer]] = [
+        Participation,
+        TrafficMeter,
+        Scores,
+        ClientNotes,
+        MetricsFile,
+        KeptModels,
+        InterimModel,
+    ]
+    return [kind(run) for kind in kinds + [TensorBoard] * run.experiment.config.tensorboard]
+
+
+class Recorder:
+    def __init__(self, run: RunContext, checkpoint: Checkpoint) -> None:
+        self.run, self.checkpoint = run, checkpoint
+        self.observers = {type(observer).__name__: observer for observer in observers_for(run)}
+        for name, state in checkpoint.model_copy(deep=True).observers.items():
+            if name in self.observers:
+                self.observers[name].state = state
+        self._round_began = time.perf_counter()
+
+    def on_client_model(self, server_round: int, client: int, model: Model) -> None:
+        for observer in self.observers.values():
+            observer.see_client(server_round, client, model)
+
+    def on_round(self, server_round: int, result: Result) -> None:
+        config = self.run.experiment.config
+        finished = FinishedRound(server_round, from_record(result.arrays), {"round": server_round, "seconds": 0.0})
+        for observer in self.observers.values():
+            finished.line.update(observer.measure(finished))
+        now = time.perf_counter()
+        finished.line.update(round=server_round, seconds=round(now - self._round_began, 4))
+        self._round_began = now
+        for observer in self.observers.values():
+            observer.record(finished)
+        if server_round % config.checkpoint_every == 0 or server_round == config.num_server_rounds:
+            self._commit(server_round)
+        counts = {"rounds": config.num_server_rounds, "failed": len(finished.line["failed_clients"])}
+        emit(RoundEnded.model_validate(finished.line | counts))
+
+    def close(self) -> None:
+        for observer in self.observers.values():
+            observer.close()
+
+    def _commit(self, server_round: int) -> None:
+        fleet, snapshot = self.run.fleet, self.run.strategy.snapshot()
+        if snapshot.get("unstored") and not (self.checkpoint.strategy or {}).get("unstored"):
+            note(f"This run could not be resumed. {unstored_warning(snapshot)}")
+        changes = {
+            "round": server_round,
+            "strategy": snapshot,
+            "state_rounds": fleet.state_rounds,
+            "device_fingerprints": fleet.roster.fingerprints,
+            "observers": {name: observer.state for name, observer in self.observers.items() if observer.state},
+        }
+        self.checkpoint = self.checkpoint.model_copy(update=changes, deep=True)
+        self.checkpoint.commit(self.run.folder)
+        fleet.checkpoint_committed()

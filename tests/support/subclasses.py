@@ -1,0 +1,71 @@
+"""Parts as a researcher would write them. The subclasses of FedAvg use only what the first release had."""
+
+from collections import deque
+from itertools import count
+
+import numpy as np
+
+from fedflower.strategies import Aggregator, FedAvg, Gossip, from_record, to_record
+
+
+class Plain(FedAvg):
+    pass
+
+
+class SlowMomentum(FedAvg):
+    """State in attributes, a result in float64, and no call of `store_single`."""
+
+    def __init__(self, fleet, fraction_train=1.0, clients_per_round=0, weighting="uniform", beta=0.3):
+        super().__init__(fleet, fraction_train, clients_per_round, weighting)
+        self.beta, self.history, self.rng = beta, deque(maxlen=2), np.random.default_rng(0)
+
+    def combine(self, server_round, updates):
+        if (model := super().combine(server_round, updates)) is None:
+            return None
+        self.history.append(model["weights"].astype(np.float64))
+        share = self.beta * self.rng.random()
+        return model | {"weights": (1 - share) * self.history[-1] + share * self.history[0]}
+
+
+class FlowerStyle(FedAvg):
+    """It changes the result in Flower's own hook."""
+
+    def aggregate_train(self, server_round, replies):
+        arrays, metrics = super().aggregate_train(server_round, replies)
+        model = from_record(arrays)
+        return to_record(model | {"weights": 0.99 * model["weights"]}), metrics
+
+
+class Choosy(Gossip):
+    """Each client listens to one neighbour only."""
+
+    def mixing_row(self, client, server_round):
+        return np.array([client, (client + 1) % self.fleet.num_clients]), np.array([0.5, 0.5])
+
+
+class KeepsAFile(FedAvg):
+    def begin(self, model):
+        super().begin(model)
+        self.numbers = count()
+
+
+class Smoothed(Aggregator):
+    """Remembers its last result."""
+
+    last = None
+
+    def aggregate(self, models):
+        mixed = models.weighted_sum()
+        weights = mixed["weights"] if self.last is None else 0.9 * mixed["weights"] + 0.1 * self.last
+        self.last = weights
+        return mixed | {"weights": weights}
+
+
+class Careless(Aggregator):
+    """Its counter is shared by all runs of a process, and it adds to weights that it says it keeps exact."""
+
+    exact_on_fast_path = True
+    calls = count()
+
+    def combine(self, values, weights):
+        return weights @ values + 1e-3 + 1e-5 * (next(self.calls) % 1000)
