@@ -101,7 +101,7 @@ def _extend_search_path() -> None:
 def _root_of(top_module: str) -> Path | None:
     _extend_search_path()
     found = importlib.util.find_spec(top_module) if top_module != "__main__" else None
-    places = found and (found.submodule_search_locations or [found.origin])
+    places = found and (found.submodule_search_locations or [found.origin or ""])
     return next((Path(place).parent for place in places or () if place), None)
 
 

@@ -10,6 +10,7 @@ from fedflower.server.observers.base import FinishedRound, Observer, RunContext
 from fedflower.server.observers.files import InterimModel, KeptModels, MetricsFile, TensorBoard
 from fedflower.server.observers.measures import Participation, Scores, TrafficMeter
 from fedflower.server.observers.notes import ClientNotes
+from fedflower.server.observers.signals import ClientSignals
 from fedflower.strategies import Model, from_record
 from fedflower.strategies.base import unstored_warning
 
@@ -19,6 +20,7 @@ def observers_for(run: RunContext) -> list[Observer]:
         Participation,
         TrafficMeter,
         Scores,
+        ClientSignals,
         ClientNotes,
         MetricsFile,
         KeptModels,

@@ -1,0 +1,81 @@
+"""The observer that notes, for each client, the signs by which a report can tell a bad site."""
+
+from typing import Any
+
+import numpy as np
+
+from fedflower.server.observers.base import FinishedRound, Observer, RunContext
+from fedflower.strategies import Model
+
+_BLOCKS, _BLOCK = 128, 32  # a fixed sample of the weights stands for them all
+
+
+class ClientSignals(Observer):
+    """An update is measured on the server, from the model that arrived. Only the loss is the client's own word."""
+
+    def __init__(self, run: RunContext) -> None:
+        super().__init__(run)
+        structure, first = run.strategy.structure, run.experiment.first_model["weights"]
+        self._starts = np.unique(np.linspace(0, max(0, len(first) - _BLOCK), _BLOCKS).astype(int))
+        self._width = min(_BLOCK, len(first))
+        positions = (self._starts[:, None] + np.arange(self._width)).reshape(-1)
+        self._is_trained = ~np.isin(positions, structure.untrained_in("weights"))
+        self._positions = positions[self._is_trained]
+        self._first, self._dtype = first[self._positions].astype(np.float64), first.dtype
+        self._stored: dict[int, np.ndarray] = {}
+        self._updates: dict[int, np.ndarray] = {}
+        self._directions: dict[int, float] = {}
+
+    def see_client(self, server_round: int, client: int, model: Model) -> None:
+        if (start := self._start_of(client, server_round)) is not None:
+            update = model["weights"][self._positions] - start
+            self._updates[client], self._directions[client] = (
+                update.astype(np.float32),
+                _cosine(update, start - self._first),
+            )
+
+    def measure(self, finished: FinishedRound) -> dict[str, Any]:
+        reports, updates, directions = self.run.strategy.training.metrics, self._updates, self._directions
+        self._stored, self._updates, self._directions = {}, {}, {}
+        clients = [client for client, metrics in reports.items() if metrics.get("num-examples")]
+        signals = {
+            name: [reports[client].get(name, 0) for client in clients]
+            for name in ("images", "received_loss")
+        }
+        if clients and updates.keys() >= set(clients):
+            lengths = {client: _length(updates[client]) for client in clients}
+            total = sum(updates[client] / (lengths[client] or 1) for client in clients)
+            signals["update_length"] = list(lengths.values())
+            signals["update_direction"] = [directions[client] for client in clients]
+            signals["update_agreement"] = [_cosine(updates[c], total - updates[c] / (lengths[c] or 1)) for c in clients]
+        rounded = {name: [float(f"{value:.3g}") for value in values] for name, values in signals.items()}
+        return {"client_signals": {"clients": clients, **rounded}}
+
+    def _start_of(self, client: int, server_round: int) -> np.ndarray | None:
+        """The plain mix of what the client was sent. None where the store does not tell."""
+        strategy, topology = self.run.strategy, self.run.experiment.inputs.topology
+        if strategy.sequential or strategy.personalises:
+            return None
+        if len(rows := strategy.store.current.checksums) == 1:
+            return self._sample(0)
+        if topology is None or len(rows) != topology.num_clients:
+            return None
+        sources, weights = topology.row(client, server_round)
+        return np.average([self._sample(source) for source in sources.tolist()], axis=0, weights=weights)
+
+    def _sample(self, row: int) -> np.ndarray:
+        if row not in self._stored:
+            blocks = np.empty((len(self._starts), self._width), self._dtype)
+            with self.run.strategy.store.current.block_reader() as read:
+                for start, block in zip(self._starts.tolist(), blocks, strict=True):
+                    read(row, "weights", start, block)
+            self._stored[row] = blocks.reshape(-1)[self._is_trained]
+        return self._stored[row]
+
+
+def _length(vector: np.ndarray) -> float:
+    return float(np.sqrt(np.square(vector, dtype=np.float64).sum()))
+
+
+def _cosine(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.multiply(first, second, dtype=np.float64).sum()) / (_length(first) * _length(second) or 1)
