@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedflower.strategies import Structure
+from fedflower.models.network import Network
 
 _NOISE_LENGTH = 10  # times that of the update
 
@@ -13,14 +13,16 @@ def wrong_labels(labels: np.ndarray, classes: int) -> np.ndarray:
 
 
 def spoilt(
-    fault: str, scale: float, start: np.ndarray, trained: np.ndarray, structure: Structure, rng: np.random.Generator
+    fault: str, scale: float, start: np.ndarray, trained: np.ndarray, network: Network, rng: np.random.Generator
 ) -> np.ndarray:
     """The weights that are sent in place of `trained`. Running statistics stay, since a variance must be positive."""
-    update = trained - start
-    if fault == "sign-flip":
-        sent = start - scale * update
-        sent[structure.statistics] = trained[structure.statistics]
-        return sent
-    noise, untrained = rng.standard_normal(len(update)).astype(update.dtype), structure.untrained_in(structure.array)
-    noise[untrained] = update[untrained] = 0
-    return trained + noise * (scale * _NOISE_LENGTH * np.linalg.norm(update) / np.linalg.norm(noise))
+    is_flip, is_spoilt = fault == "sign-flip", np.zeros(len(trained), dtype=bool)
+    for segment in network.parameters:
+        is_spoilt[segment.span] = is_flip or not network.is_dormant(segment)
+    sent, update = trained.copy(), (trained - start)[is_spoilt]
+    if is_flip:
+        sent[is_spoilt] = start[is_spoilt] - scale * update
+    else:
+        noise = rng.standard_normal(len(update))
+        sent[is_spoilt] += noise * scale * _NOISE_LENGTH * np.sqrt(np.square(update).sum() / np.square(noise).sum())
+    return sent

@@ -100,10 +100,8 @@ class Worker:
             tensor.copy_(value)
         model = self.network.arrays() | (_as_arrays(moments) if travels else {})
         if (fault := config.fault_of(task.client)) not in ("", "wrong-labels"):
-            structure, rng = structure_of(self.network), rule.trainer.generator("fault")
-            model["weights"] = spoilt(
-                fault, config.fault_scale, task.model["weights"], model["weights"], structure, rng
-            )
+            start, rng = task.model["weights"], rule.trainer.generator("fault")
+            model["weights"] = spoilt(fault, config.fault_scale, start, model["weights"], self.network, rng)
         metrics["seconds_training"] = time.perf_counter() - began
         return Trained(metrics, model, _as_arrays(rule.state), fit.rate_sum)
 

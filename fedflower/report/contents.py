@@ -85,6 +85,7 @@ def _sections(comparison: Comparison, runs: Sequence[Run], folders: Sequence[Pat
                 "accuracy-by-compute": by_compute,
             },
         ),
+        Section("Outliers", {"outliers": tables.outlier_table(groups)}),
         Section("Cost", {"cost": tables.cost_table(groups), "failures": tables.failure_table(groups)}),
         Section(
             "Training",

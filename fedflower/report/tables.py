@@ -6,6 +6,7 @@ from fedflower.base.machine import in_bytes, in_time
 from fedflower.report.checks import NUMERIC_METRICS
 from fedflower.report.comparison import Comparison
 from fedflower.report.groups import Group, varying_keys
+from fedflower.report.outliers import outliers_of
 from fedflower.report.published import published_for
 from fedflower.report.settings import show_setting
 from fedflower.report.table import Cell, Column, Table, count, percent
@@ -106,6 +107,28 @@ def failure_table(groups: Sequence[Group]) -> Table:
         Column("Who", "who"),
     ]
     return Table(columns, rows, "Why clients missed their turn. A turn is one client in one round.")
+
+
+def outlier_table(groups: Sequence[Group]) -> Table:
+    columns = [
+        Column("Run", "run"),
+        Column("Client", "client"),
+        Column("A fault?", "certainty"),
+        Column("Strongest sign", "sign"),
+        Column("Deviations", "deviations", "{:.1f}".format),
+        Column("Turns with that sign", "turns_with_sign", count),
+        Column("Turns", "turns", count),
+    ]
+    rows = [
+        (run.path.name, run.client_name(o.client), o.certainty, o.reason, o.deviations, o.turns_beyond, o.turns)
+        for run in (run for group in groups for run in group.runs)
+        for o in outliers_of(run)
+    ]
+    caption = (
+        "Clients that stand out, by robust standard deviations from the median client. Unusual but sound data can look "
+        "the same, so inspect a site before dropping it. Under heavy label skew, a bad site can go unnamed."
+    )
+    return Table(columns, rows, caption)
 
 
 def run_table(comparison: Comparison) -> Table:

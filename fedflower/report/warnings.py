@@ -1,6 +1,7 @@
 """What a reader must know about one run before trusting its numbers."""
 
 from fedflower.base.text import counted, printable
+from fedflower.report.outliers import outliers_of
 from fedflower.runs.reader import Run
 
 _MOST_NAMED = 12
@@ -17,6 +18,11 @@ def run_warnings(run: Run) -> list[str]:
         warnings.append(f"{counted(len(idle), 'client')} trained on nothing: {named(run, idle)}.")
     if untrained := [str(line["round"]) for line in run.metrics if line.get("trained") is False]:
         warnings.append(f"Nobody trained in {counted(len(untrained), 'round')}: {listed(untrained)}.")
+    outliers = outliers_of(run)
+    for certainty in ("very likely", "possibly"):
+        if clients := [outlier.client for outlier in outliers if outlier.certainty == certainty]:
+            who = f"{'Client' if len(clients) == 1 else 'Clients'} {named(run, clients)}"
+            warnings.append(f"{who} stood out from the rest: {certainty} a fault. The report gives the signs.")
     for change in run.info.get("earlier_plugins", ()):
         warnings.append(f"The code of {change['plugin']} changed after round {change['until_round']}.")
     return warnings

@@ -16,7 +16,8 @@ from torch.nn.utils import parameters_to_vector
 from fedflower.config import Config
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
-from fedflower.experiment.worker import Task, Worker
+from fedflower.experiment.worker import Task, Worker, structure_of
+from fedflower.rules import RULES
 from fedflower.training.schedules import learning_rate
 from fedflower.training.scoring import rows_like
 
@@ -265,21 +266,60 @@ def test_a_rule_at_zero_strength_is_plain(settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"local_rule": "fedprox", "momentum": 0.9},
-        {"local_rule": "sam"},
-        {"local_rule": "moon"},
-        {"local_rule": "fedala", "fedala_layers": 3, "fedala_max_epochs": 1},
+        *({"local_rule": name, "momentum": 0.9} for name in RULES),
         {"optimizer": "adamw", "keep_optimizer": True, "learning_rate": 1e-4},
     ],
+    ids=lambda settings: settings.get("local_rule", "adamw"),
 )
 def test_the_fast_path_is_exact_under_each_rule(settings):
-    recipe = {"model": "resnet18-gn", "input_size": 32, "weight_decay": 0.1, "clip_norm": 1.0, "local_epochs": 1}
+    recipe = {"model": "fedflower.models.probe:probe", "weight_decay": 0.1, "clip_norm": 1.0, "batch_size": 4}
     models = []
     for fast in (True, False):
-        client = Client(**recipe | {"batch_size": 2, "fast_path": fast} | settings)
-        client.train(client.first, 1, ROWS[:2])
-        models.append(client.train(client.other, 2, ROWS[:4]))
-    assert_same(*models, 1e-9)
+        client = Client(**recipe | {"fedala_layers": 3, "fedala_max_epochs": 1, "fast_path": fast} | settings)
+        assert client.experiment.network.fast == bool(structure_of(client.experiment.network).dormant) == fast
+        client.train(client.first, 1)
+        models.append([client.train(client.other, 2), client.personalised(client.other)])
+    for one, other in zip(*models, strict=True):
+        assert_same(one, other, 1e-9)
+
+
+def test_local_steps_win_over_epochs():
+    client = Client(local_steps=2, local_epochs=9)
+    assert_same(client.train(client.first), client.descend(client.stock(client.first), steps=2))
+    uneven = Client(local_steps=4, batch_size=5)
+    uneven.train(uneven.first)
+    assert uneven.metrics["images"] == 5 + 5 + 2 + 5
+
+
+def test_faulty_clients_do_what_their_fault_says():
+    honest = Client(faulty_clients="1-3", fault="noise")
+    first = vector(honest.stock(honest.first))
+    update = vector(honest.train(honest.first)) - first
+    assert_same(honest.train(honest.first), honest.descend(honest.stock(honest.first)))
+
+    flipping = Client(faulty_clients="0,7", fault="sign-flip", fault_scale=2)
+    torch.testing.assert_close(vector(flipping.train(flipping.first)), first - 2 * update)
+    noisy = Client(faulty_clients="0", fault="noise")
+    torch.testing.assert_close((vector(noisy.train(noisy.first)) - first - update).norm(), 10 * update.norm())
+    mislabelled = Client(faulty_clients="0", fault="wrong-labels")
+    mislabelled.labels = (mislabelled.labels + 1) % 10
+    assert_same(mislabelled.train(mislabelled.first), mislabelled.descend(mislabelled.stock(mislabelled.first)))
+
+
+def test_moon_logs_its_two_terms():
+    client = Client(local_rule="moon", local_epochs=1)
+    previous, received = client.train(client.first), client.stock(client.other)
+    client.train(client.other, 2)
+    away = torch.cosine_similarity(received[:-1](client.images), previous[:-1](client.images))
+    contrastive = nn.functional.softplus((away - 1) / 0.5).mean().item()
+    assert client.metrics["moon_cross_entropy"] == pytest.approx(client.loss(received).item())
+    assert client.metrics["moon_contrastive_loss"] == pytest.approx(contrastive)
+
+
+def test_fedala_lists_the_tensors_that_it_adapts():
+    experiment = Client(local_rule="fedala").experiment
+    (note,) = experiment.rule.opening_notes(experiment.config, experiment.network)
+    assert "3.weight" in note and "3.bias" in note and "1.weight" not in note
 
 
 def test_bf16_trains_close_to_float32():

@@ -38,10 +38,7 @@ class ClientSignals(Observer):
         reports, updates, directions = self.run.strategy.training.metrics, self._updates, self._directions
         self._stored, self._updates, self._directions = {}, {}, {}
         clients = [client for client, metrics in reports.items() if metrics.get("num-examples")]
-        signals = {
-            name: [reports[client].get(name, 0) for client in clients]
-            for name in ("images", "received_loss")
-        }
+        signals = {name: [reports[client].get(name, 0) for client in clients] for name in ("images", "received_loss")}
         if clients and updates.keys() >= set(clients):
             lengths = {client: _length(updates[client]) for client in clients}
             total = sum(updates[client] / (lengths[client] or 1) for client in clients)
