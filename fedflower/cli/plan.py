@@ -36,4 +36,6 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
         "Time": f"about {in_time(seconds / rounds)} a round, {in_time(seconds)} for {rounds} rounds",
     }
     print("\n".join(f"{name:<9}{text}" for name, text in rows.items()))
+    for note in experiment.notes:
+        print(f"Note: {note}")
     planning.check_disk(experiment, folder)

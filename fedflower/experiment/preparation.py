@@ -14,7 +14,7 @@ from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.worker import structure_of
 from fedflower.models.architectures import BUILT_IN, Architecture
 from fedflower.models.network import Network, fast_path_agrees
-from fedflower.models.weights import initial_model
+from fedflower.models.weights import initial_model_and_notes
 from fedflower.rules import LocalRule, rule_class
 from fedflower.strategies import Fleet, Layout, RoundCost, RoundStrategy, Setup, build_strategy
 from fedflower.strategies.registry import part_classes
@@ -28,6 +28,7 @@ class Experiment:
     network: Network
     initial_state: dict[str, Tensor]
     first_model: dict[str, np.ndarray]
+    model_notes: tuple[str, ...] = ()
 
     @classmethod
     def prepare(
@@ -49,9 +50,9 @@ class Experiment:
         architecture = Architecture.of(config, len(classes), inputs.image_size)
         if stored:
             state, fast = stored
-            module = architecture.with_state(state)
+            module, notes = architecture.with_state(state), list[str]()
         else:
-            module = initial_model(config, architecture)
+            module, notes = initial_model_and_notes(config, architecture)
             state = {key: value.contiguous().clone() for key, value in module.state_dict().items()}
             fast = config.fast_path and rule.exact_on_fast_path(config)
             fast = fast and (config.model in BUILT_IN or fast_path_agrees(module, architecture))
@@ -65,13 +66,18 @@ class Experiment:
         first_model = {name: array.copy() for name, array in network.arrays().items()}
         if config.traits.sequential and config.keep_optimizer:
             first_model |= {name: value.cpu().numpy() for name, value in fresh_moments(config, network.flat).items()}
-        experiment = cls(inputs, tuple(classes), network, state, first_model)
+        experiment = cls(inputs, tuple(classes), network, state, first_model, tuple(notes))
         experiment.cost  # noqa: B018 (a strategy that cannot be built is refused now)
         return experiment
 
     @property
     def config(self) -> Config:
         return self.inputs.config
+
+    @property
+    def notes(self) -> list[str]:
+        """How the weights and the graph were read, and what the model expects."""
+        return [*self.model_notes, *self.inputs.notes]
 
     @cached_property
     def rule(self) -> type[LocalRule]:

@@ -7,11 +7,12 @@ import torch
 from torch import nn
 
 from fedflower.base.errors import InputError
-from fedflower.base.plugins import load_object
 from fedflower.config import Config
 from fedflower.models.lenet import LeNet
 from fedflower.models.names import BUILT_IN, TIMM_ALIASES, timm_name, timm_weights
-from fedflower.models.tracing import Call, trace
+from fedflower.models.outputs import TrainingOutput, class_layers, training_outputs
+from fedflower.models.own_models import build_own, takes_grey
+from fedflower.models.tracing import SHAPE_ERRORS, Call, blank_images, trace
 
 __all__ = ["BUILT_IN", "TIMM_ALIASES", "Architecture", "timm_name", "timm_weights"]
 
@@ -52,14 +53,16 @@ class Architecture:
         return model
 
     def trace(self, model: nn.Module) -> list[Call]:
-        images = torch.zeros(1, 3, self.input_size, self.input_size, dtype=next(model.parameters()).dtype)
         try:
-            calls, logits = trace(model, images)
-        except (RuntimeError, AssertionError, ValueError) as error:
+            calls, logits = trace(model, blank_images(model, self.input_size))
+        except SHAPE_ERRORS as error:
+            raise self._wrong_size(error) from None
+        if not isinstance(logits, torch.Tensor):
             raise InputError(
-                f"model = {self.name!r} cannot take RGB images of {self.input_size} pixels: {error}. Change input-size."
-            ) from None
-        if (shape := tuple(getattr(logits, "shape", ()))) != (1, self.num_classes):
+                f"model = {self.name!r} must return (1, {self.num_classes}) for one image in evaluation mode, not a "
+                f"{type(logits).__name__}. Return only the logits."
+            )
+        if (shape := tuple(logits.shape)) != (1, self.num_classes):
             raise InputError(f"model = {self.name!r} must return (1, {self.num_classes}) for one image, not {shape}.")
         return calls
 
@@ -69,6 +72,38 @@ class Architecture:
             if call.output_shape[1] == self.num_classes:
                 return call
         raise InputError(f"model = {self.name!r} must end in a linear layer with {self.num_classes} outputs.")
+
+    def heads(self, model: nn.Module, calls: list[Call]) -> tuple[str, ...]:
+        """The classifier's name, after those of any others: a distilled DeiT has two, and GoogLeNet three."""
+        main = self.head(calls).name
+        outputs = self._training_outputs(model) if len(class_layers(model, self.num_classes)) > 1 else []
+        return (*dict.fromkeys(name for output in outputs for name in output.heads if name != main), main)
+
+    def check_training(self, model: nn.Module) -> list[str]:
+        """Refuse a model that works only in evaluation mode. The notes say how it is fitted to the run."""
+        if self.name in BUILT_IN:
+            return []
+        head, outputs = self.head(self.trace(model)).name, self._training_outputs(model)
+        head_is_later = any(head in output.heads for output in outputs[1:]) and head not in outputs[0].heads
+        if not outputs or outputs[0].shape != (2, self.num_classes) or head_is_later:
+            raise InputError(f"In training mode, model = {self.name!r} must return its logits, alone or first.")
+        notes = []
+        if takes_grey(model):
+            notes.append(f"{self.name} takes one channel, so it gets the mean of red, green and blue.")
+        if len(outputs) > 1:
+            notes.append(f"{self.name} has auxiliary outputs in training. The loss uses only its main logits.")
+        return notes
+
+    def _training_outputs(self, model: nn.Module) -> list[TrainingOutput]:
+        try:
+            return training_outputs(model, blank_images(model, self.input_size, count=2), self.num_classes)
+        except SHAPE_ERRORS as error:
+            raise self._wrong_size(error, " in training mode") from None
+
+    def _wrong_size(self, error: Exception, when: str = "") -> InputError:
+        return InputError(
+            f"model = {self.name!r} cannot take images of {self.input_size} pixels{when}: {error}. Change input-size."
+        )
 
     def _stock(self, pretrained: bool) -> nn.Module:
         if self.name == "cnn":
@@ -82,11 +117,4 @@ class Architecture:
 
             size = {"img_size": self.input_size} if timm_weights(name).fixed_input_size else {}
             return timm.create_model(name, pretrained=pretrained, num_classes=self.num_classes, **size)  # type: ignore[arg-type]
-        function = load_object(self.name, "model")
-        try:
-            model = function(self.num_classes)
-        except Exception as error:
-            raise InputError(f"model = {self.name!r}: calling it with the number of classes raised {error!r}") from None
-        if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
-            raise InputError(f"model = {self.name!r} must return a torch.nn.Module that has parameters.")
-        return model
+        return build_own(self.name, self.num_classes, self.input_size)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedflower.models.architectures import Architecture
 from fedflower.models.fast_path import replace_convolutions
+from fedflower.models.outputs import all_outputs
 from fedflower.models.tap_conv import TapConv
 
 _ALIGNMENT = 16  # elements; vector loads slow down when they straddle cache lines
@@ -53,7 +54,8 @@ class Network:
         self.dtype = torch.float64 if precision == "float64" else torch.float32
         self._autocast = precision == "bf16"
         calls = architecture.trace(module.to(self.dtype))
-        self.head_name = architecture.head(calls).name
+        self.head_names = architecture.heads(module, calls)
+        self.head_name = self.head_names[-1]
         if fast:
             replace_convolutions(module, calls)
         self.module = module.to(self.device)
@@ -80,7 +82,7 @@ class Network:
         images = images if self.fast else images.contiguous()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast, cache_enabled=False):
             if weights is None:
-                return self.module(images).to(self.dtype)
+                return all_outputs(self.module(images))[0].to(self.dtype)
             was_training = self.module.training
             try:
                 tensors = {segment.name: segment.shaped(weights) for segment in self.parameters + self.statistics}
@@ -101,6 +103,9 @@ class Network:
         for segment in self.parameters:
             by_owner.setdefault(segment.owner, []).append(segment)
         return list(by_owner.values())
+
+    def in_a_head(self, segment: Segment) -> bool:
+        return any(segment.name.startswith(f"{head}.") or segment.owner == head for head in self.head_names)
 
     def is_dormant(self, segment: Segment) -> bool:
         return segment.name.endswith("dormant") and isinstance(self.module.get_submodule(segment.owner), TapConv)

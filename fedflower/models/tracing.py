@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+SHAPE_ERRORS = (RuntimeError, AssertionError, ValueError)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -12,6 +14,10 @@ class Call:
     module: nn.Module
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
+
+
+def blank_images(model: nn.Module, size: int, count: int = 1, channels: int = 3) -> Tensor:
+    return torch.zeros(count, channels, size, size, dtype=next(model.parameters()).dtype)
 
 
 def trace(model: nn.Module, images: Tensor) -> tuple[list[Call], Tensor]:

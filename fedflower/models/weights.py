@@ -11,26 +11,36 @@ from fedflower.base.errors import InputError
 from fedflower.base.seeds import generator
 from fedflower.config import Config
 from fedflower.models.architectures import Architecture, timm_name, timm_weights
+from fedflower.models.fitting import load_fitted
 
 _HUB_SECONDS = 10
+_PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".tar")
 
 
 def initial_model(config: Config, architecture: Architecture) -> nn.Module:
+    return initial_model_and_notes(config, architecture)[0]
+
+
+def initial_model_and_notes(config: Config, architecture: Architecture) -> tuple[nn.Module, list[str]]:
+    """The notes say what was done to make the model and its weights fit the run."""
     name = timm_name(config.model)
     pretrained = name is not None and config.pretrained and not config.init_weights
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(int(generator(config.seed, "model").integers(2**63)))
         model = _pretrained(architecture, str(name)) if pretrained else architecture.build()
+    notes = architecture.check_training(model)
     if config.init_weights:
-        _load_all_but_a_foreign_head(model, architecture, Path(config.init_weights).expanduser())
-    return model
+        notes += _load(model, architecture, Path(config.init_weights).expanduser())
+    return model, notes
 
 
 def read_state(file: Path) -> dict[str, Tensor]:
     try:
         return load_file(file)
     except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read {file} as a safetensors state dict: {error}") from None
+        remedy = " A pickle can run code, so it is never read. Write the state dict with safetensors.torch.save_file."
+        is_pickle = file.suffix.lower() in _PICKLE_SUFFIXES and file.is_file()
+        raise InputError(f"Cannot read {file} as a safetensors state dict: {error}.{remedy * is_pickle}") from None
 
 
 def _pretrained(architecture: Architecture, name: str) -> nn.Module:
@@ -54,23 +64,9 @@ def _pretrained(architecture: Architecture, name: str) -> nn.Module:
         ) from None
 
 
-def _load_all_but_a_foreign_head(model: nn.Module, architecture: Architecture, file: Path) -> None:
-    given, own = read_state(file), model.state_dict()
-    head = architecture.head(architecture.trace(model)).name
-    prefix = (head.rpartition(".")[0] if architecture.projection else head) + "."
-    if any(key not in given or given[key].shape != own[key].shape for key in own if key.startswith(prefix)):
-        given = {key: value for key, value in given.items() if not key.startswith(prefix)}
-        given |= {key: value for key, value in own.items() if key.startswith(prefix)}
-    problems = [f"it lacks {key}" for key in own if key not in given and not key.endswith("num_batches_tracked")]
-    problems += [f"the model has no {key}" for key in given if key not in own]
-    for key in own:
-        if key in given and given[key].shape != own[key].shape:
-            problems.append(f"{key} is {tuple(given[key].shape)}, not {tuple(own[key].shape)}")
-        elif key in given and not given[key].isfinite().all():
-            problems.append(f"{key} holds NaN or infinity")
-    if problems:
-        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise InputError(
-            f"init-weights {file} does not fit model = {architecture.name!r}: {'; '.join(problems[:3])}{more}."
-        )
-    model.load_state_dict(given, strict=False)
+def _load(model: nn.Module, architecture: Architecture, file: Path) -> list[str]:
+    given = read_state(file)
+    try:
+        return [f"Weights {file.name}: {note}" for note in load_fitted(model, architecture, given)]
+    except InputError as error:
+        raise InputError(f"init-weights {file} does not fit model = {architecture.name!r}: {error}.") from None

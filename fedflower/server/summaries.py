@@ -32,7 +32,7 @@ def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) ->
         notes.append(f"{describe_split(inputs.rows)}.")
     notes += inputs.dataset.notes if inputs.dataset else ()
     notes += experiment.rule.opening_notes(config, experiment.network)
-    notes += inputs.notes
+    notes += experiment.notes
     for key in (key for key in config.unread_keys() if key in changes):
         notes.append(f"{key} = {changes[key]!s:.60} has no effect here. It is read only where {read_where(KEYS[key])}.")
     if config.device != "cuda" and (cause := why_no_gpu()):
