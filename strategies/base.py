@@ -42,6 +42,8 @@ class RoundStrategy(Strategy, Part):
 
     uses_graph: ClassVar[bool] = False
     """It gets the config's topology, and models pass between neighbours."""
+    directed: ClassVar[bool] = False
+    """A link may lead one way only. A user's graph is then read as directed, and its weights are not used."""
     samples_clients: ClassVar[bool] = False
     sequential: ClassVar[bool] = False
     """Clients train one after another, under one schedule."""
@@ -77,7 +79,15 @@ class RoundStrategy(Strategy, Part):
 
     @classmethod
     def traits(cls) -> Traits:
-        return Traits(cls.label, cls.uses_graph, cls.samples_clients, cls.sequential, cls.personalises, cls.config_keys)
+        return Traits(
+            cls.label,
+            cls.uses_graph,
+            cls.samples_clients,
+            cls.sequential,
+            cls.personalises,
+            cls.config_keys,
+            cls.directed,
+        )
 
     @classmethod
     def usual_name(cls, settings: Mapping[str, Any]) -> tuple[str, tuple[str, ...]]:

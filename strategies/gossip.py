@@ -39,8 +39,6 @@ class Gossip(RoundStrategy):
 
     name, label = "gossip", "DFedAvg"
     uses_graph = exact_on_fast_path = True
-    directed: ClassVar[bool] = False
-    """Whether a link may lead one way only, so that a client need not send as much as it receives."""
     config_keys: ClassVar[tuple[str, ...] | None] = ()
     _transient = RoundStrategy._transient | {"topology", "_change_relay", "_stale", "_rows", "_changes", "_degrees"}
 
@@ -49,6 +47,8 @@ class Gossip(RoundStrategy):
         super().__init__(fleet or topology.num_clients)
         if topology.num_clients != self.fleet.num_clients:
             raise ValueError(f"The graph has {topology.num_clients} nodes, for {self.fleet.num_clients} clients.")
+        if getattr(topology, "directed", False) and not self.directed:
+            raise ValueError("The rows of a directed graph do not sum to 1, so only push-sum can mix over it.")
         self.topology = topology
         self._rounds_missed: dict[int, int] = {}
         """For the clients that missed the last round, how many they have missed in a row."""

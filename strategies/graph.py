@@ -8,7 +8,10 @@ from .messages import Mixture
 
 
 class Graph(Protocol):
-    """What gossip needs of a topology; `fedflower.topologies` builds them."""
+    """What gossip needs of a topology; `fedflower.topologies` builds them.
+
+    `row` gives the clients that one hears. A graph whose rows do not sum to 1 says so with a true `directed` attribute.
+    """
 
     @property
     def num_clients(self) -> int: ...

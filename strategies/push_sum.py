@@ -4,7 +4,8 @@ A link may lead one way only. Each client splits its mass u evenly among itself 
 
     u_i = sum_j p_ij u_j      z_i = sum_j p_ij u_j z_j / u_i      z_i += (train(z_i) - z_i) / u_i
 
-The paper sends u z and u. Sending z and u is the same, and keeps every stored model a usable one.
+The paper sends u z and u. Sending z and u is the same, and keeps every stored model a usable one. Running
+statistics are not divided by u, and the evaluated model is the uniform mean of the z_i.
 """
 
 from typing import Any, Self

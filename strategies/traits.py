@@ -21,6 +21,7 @@ class Traits:
     personalises: bool = False
     config_keys: tuple[str, ...] | None = ()
     """None where any of the keys that strategies own may be read."""
+    directed: bool = False
 
     def reads(self, key: Any) -> bool:
         return key.owner == "strategy" if self.config_keys is None else key.name in self.config_keys

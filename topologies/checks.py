@@ -64,7 +64,8 @@ def check_entries(matrix: csr_array, names: Sequence[str]) -> None:
         row, column = rows[0], columns[0]
         raise TopologyError(
             f"The graph is not symmetric: node {names[row]!r} has {matrix[row, column]:.10g} for node "
-            f"{names[column]!r}, which has {matrix[column, row]:.10g} for it. Make both directions equal."
+            f"{names[column]!r}, which has {matrix[column, row]:.10g} for it. Make both directions equal. "
+            "Only push-sum takes links that lead one way."
         )
 
 

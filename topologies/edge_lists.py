@@ -15,6 +15,7 @@ from .edge_weights import Column, Links
 from .headers import names_index
 from .tables import column, shown, usual_width
 from .topology import Topology
+from .weights import Request
 
 _NO_NODE = re.compile(
     r"nan|-?inf|#?n/a|<na>|null|none|[-<>=:\u2013\u2014\u2192\u2194]+|\?+|#[a-z/0]+[!?]", re.IGNORECASE
@@ -23,7 +24,7 @@ _NO_NODE = re.compile(
 
 @dataclass(frozen=True)
 class EdgeList:
-    """One way to read rows as edges. Each links both ways."""
+    """One way to read rows as edges. Each links both ways, unless a directed graph is requested."""
 
     rows: Sequence[Row]
     source: int = 0
@@ -46,7 +47,7 @@ class EdgeList:
         title = self.title(position)
         return f"column {position + 1}" + (f" ({title[:40]!r})" if title else "")
 
-    def topology(self, name: str) -> Topology:
+    def topology(self, request: Request) -> Topology:
         """Numbered nodes become clients in rising order, named ones in sorted order."""
         if not self.rows:
             raise TopologyError("The file has a header but no edges. Write an edge per line below it.")
@@ -62,7 +63,7 @@ class EdgeList:
             for at in range(width)
             if at not in (self.source, self.target) and not self._is_index(at) and any(cells := column(self.rows, at))
         ]
-        return Links(name, self.rows, *self._nodes()).topology(others)
+        return Links(request, self.rows, *self._nodes()).topology(others)
 
     def _nodes(self) -> tuple[list[str], np.ndarray, np.ndarray]:
         labels = dict.fromkeys(label for edge in zip(*self.ends, strict=True) for label in edge)

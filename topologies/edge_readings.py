@@ -12,6 +12,7 @@ from .edge_lists import EdgeList
 from .headers import edge_columns, names_index, names_weight, numbered_pair, stem_of
 from .tables import column, shown, usual_width
 from .topology import Topology
+from .weights import Request
 
 TITLE_ROWS = 10
 _SETTLE = "To settle it, name every column in a header, with `source` and `target` above the edge's ends."
@@ -47,7 +48,7 @@ def find_header(rows: Sequence[Row]) -> int | None:
     return None
 
 
-def from_named_columns(header: Row, rows: Sequence[Row], name: str) -> Topology:
+def from_named_columns(header: Row, rows: Sequence[Row], request: Request) -> Topology:
     rows = [row for row in rows if row.cells != header.cells]  # joined files repeat it
     plain, *others = (EdgeList(rows, *pair, header.cells, True) for pair in edge_columns(header.cells))
     rivals = [Reading(edges, f"the ends are {_ends(edges)}", stands_alone=True) for edges in others]
@@ -56,10 +57,10 @@ def from_named_columns(header: Row, rows: Sequence[Row], name: str) -> Topology:
         shifted = EdgeList(rows, plain.source + 1, plain.target + 1, ["", *header.cells], True)
         if _ends_are_alike(shifted):
             rivals.append(Reading(shifted, "column 1 numbers the rows", count_up(first), count_up(first)))
-    return _the_one_reading(plain, rivals, name)
+    return _the_one_reading(plain, rivals, request)
 
 
-def from_unnamed_columns(rows: Sequence[Row], name: str, third_is_weight: bool = False) -> Topology:
+def from_unnamed_columns(rows: Sequence[Row], request: Request, third_is_weight: bool = False) -> Topology:
     """The ends are the first two columns, after any that numbers the rows."""
     start = words_above_numbers(rows)
     header, body = rows[start - 1].cells if start else [], rows[start:]
@@ -69,7 +70,7 @@ def from_unnamed_columns(rows: Sequence[Row], name: str, third_is_weight: bool =
     titles = header or (["", "", "weight"] if third_is_weight else [])
     plain = EdgeList(body, first, first + 1, titles)
     try:
-        topology = _the_one_reading(plain, [] if third_is_weight else list(_rivals(plain)), name)
+        topology = _the_one_reading(plain, [] if third_is_weight else list(_rivals(plain)), request)
     except TopologyError as error:
         top = [end[0] for end in plain.ends]
         occur_once = all(sum(end.count(label) for end in plain.ends) == 1 for label in top)
@@ -102,11 +103,11 @@ def _rivals(plain: EdgeList) -> Iterator[Reading]:
         if may_number_rows and _ends_are_alike(shifted) and not any(map(names_weight, shifted.titles[: first + 3])):
             is_clear = count_up(numbers) and (bool(titles) or all(map(is_word, shifted.ends[1])))
             yield Reading(shifted, f"column {first + 1} numbers the rows", is_clear, count_up(numbers))
-        if not titles and _lists_neighbours(rows):
-            links = [row._replace(cells=[row.cells[0], cell]) for row in rows for cell in row.cells[1:] if cell]
-            yield Reading(EdgeList(links), "each row lists a node's neighbours (end the file's name in .adjlist)")
     if titles or not rest:
         return
+    if any(len(row.cells) > 2 for row in rows) and _lists_neighbours(rows):
+        links = [row._replace(cells=[row.cells[0], cell]) for row in rows for cell in row.cells[1:] if cell]
+        yield Reading(EdgeList(links), "each row lists a node's neighbours (end the file's name in .adjlist)")
     numbers_columns = top.cells == list(map(str, range(len(top.cells))))
     if (
         len(top.cells) == width - 1 > 1
@@ -139,16 +140,16 @@ def _ends_are_alike(edges: EdgeList) -> bool:
     return False not in kinds[0] | kinds[1] and bool(kinds[0] & kinds[1])
 
 
-def _the_one_reading(plain: EdgeList, rivals: Sequence[Reading], name: str) -> Topology:
+def _the_one_reading(plain: EdgeList, rivals: Sequence[Reading], request: Request) -> Topology:
     if not rivals:
-        return plain.topology(name)
+        return plain.topology(request)
     topology, failure = None, None
     try:
-        topology = plain.topology(name)
+        topology = plain.topology(request)
     except TopologyError as error:
         failure = error
     is_sound = topology is not None and plain.is_simple()
-    sound = [(rival, graph) for rival in rivals if (graph := _sound_graph(rival.edges, name))]
+    sound = [(rival, graph) for rival in rivals if (graph := _sound_graph(rival.edges, request))]
     if topology and is_sound:
         sound = [(rival, graph) for rival, graph in sound if _rivals_a_sound_reading(rival, graph, topology)]
     elif len(sound) == 1 and sound[0][0].stands_alone:
@@ -167,9 +168,9 @@ def _the_one_reading(plain: EdgeList, rivals: Sequence[Reading], name: str) -> T
     )
 
 
-def _sound_graph(edges: EdgeList, name: str) -> Topology | None:
+def _sound_graph(edges: EdgeList, request: Request) -> Topology | None:
     with suppress(TopologyError):
-        return edges.topology(name) if edges.is_simple() else None
+        return edges.topology(request) if edges.is_simple() else None
     return None
 
 

@@ -15,7 +15,7 @@ from .checks import TopologyError, check_edge_count
 from .headers import names_weight, words_in
 from .tables import lines_of, shown
 from .topology import Topology
-from .weights import REPLACED_WEIGHTS, from_matrix
+from .weights import REPLACED_WEIGHTS, UNUSED_WEIGHTS, Request
 
 _LINK_WORDS = {"connected", "linked", "link", "adjacent", "adjacency", "edge"}
 _SWITCH_WORDS = {"active", "enabled", "value", "up", "on", "w"}
@@ -44,13 +44,15 @@ class Column(NamedTuple):
 class Links:
     """An edge for each row, between positions in `node_names`."""
 
-    name: str
+    request: Request
     rows: Sequence[Row]
     node_names: list[str]
     sources: np.ndarray
     targets: np.ndarray
 
     def topology(self, columns: list[Column]) -> Topology:
+        if self.request.directed:
+            self._check_is_not_undirected(columns)
         named = [column for column in columns if names_weight(column.title)]
         if len(named) > 1:
             raise TopologyError(f"The weights are in {' or in '.join(c.description for c in named)}. Rename one.")
@@ -66,6 +68,16 @@ class Links:
         remedy = "" if used else " A column of weights must be called `weight`."
         return topology.with_notes(f"Not used: {', '.join(column.description for column in unused)}.{remedy}")
 
+    def _check_is_not_undirected(self, columns: list[Column]) -> None:
+        """Gephi writes each edge's type into a column."""
+        for column in columns:
+            for row, cell in zip(self.rows, column.cells, strict=True):
+                if cell.lower() in ("undirected", "mutual"):
+                    raise TopologyError(
+                        f"{shown(row)} is marked as {cell}, but for push-sum a row leads one way. "
+                        f"Write a row for each direction, and remove {column.description}."
+                    )
+
     def _weighted_by(self, column: Column) -> Topology:
         if (weights := column.numbers()) is None:
             line, cell = next(
@@ -77,7 +89,9 @@ class Links:
             )
         matrix, unlinked = self._matrix(weights), self._rows_at_zero(weights)
         notes = [f"{lines_of(unlinked)} no link, for the 0 in {column.description}."] if unlinked else []
-        if (matrix.data != 1).any():
+        if (matrix.data != 1).any() and self.request.directed:
+            notes.insert(0, UNUSED_WEIGHTS)
+        elif (matrix.data != 1).any():
             with suppress(TopologyError):
                 return self._from(matrix).with_notes(*notes)
             notes.insert(0, REPLACED_WEIGHTS)
@@ -95,23 +109,23 @@ class Links:
             raise _doubt(column, zeros[0])
 
     def _rows_at_zero(self, values: np.ndarray) -> list[Row]:
-        return [self.rows[at] for at in np.flatnonzero((values == 0) & (self.sources != self.targets))]
+        return [self.rows[at] for at in np.flatnonzero((values == 0) & (self.sources != self.targets)).tolist()]
 
     def _matrix(self, weights: np.ndarray) -> csr_array:
         size = len(self.node_names)
-        low, high = np.minimum(self.sources, self.targets), np.maximum(self.sources, self.targets)
+        low, high = (self.sources, self.targets) if self.request.directed else np.sort([self.sources, self.targets], 0)
         _, first, same_edge = np.unique(low * size + high, return_index=True, return_inverse=True)
         if len(clashes := np.flatnonzero(weights != weights[first][same_edge])):
             edge = " - ".join(self.node_names[end[clashes[0]]] for end in (self.sources, self.targets))
             raise TopologyError(f"Line {self.rows[clashes[0]].line} gives the edge {edge} a second weight. Keep one.")
         first = first[weights[first] != 0]
         check_edge_count(low[first], high[first])
-        mirrored = first[low[first] != high[first]]
+        mirrored = first[(low[first] != high[first]) & (not self.request.directed)]
         places = np.concatenate([low[first], high[mirrored]]), np.concatenate([high[first], low[mirrored]])
         return csr_array((weights[np.concatenate([first, mirrored])], places), shape=(size, size))
 
     def _from(self, matrix: csr_array) -> Topology:
-        return from_matrix(matrix, name=self.name, node_names=self.node_names)
+        return self.request.from_matrix(matrix, self.node_names)
 
 
 def _doubt(column: Column, row: Row) -> TopologyError:

@@ -12,16 +12,19 @@ from .edge_readings import from_unnamed_columns
 from .graph_formats import from_graphml, from_json
 from .text_files import from_adjacency_text, from_table_text
 from .topology import Topology
-from .weights import from_matrix
+from .weights import Request
 
 MAX_FILE_BYTES = 64 * 2**20
 
 
-def read_topology(path: str | Path, num_clients: int | None = None) -> Topology:
-    """Read a graph file, which must have `num_clients` nodes if that is given. Messages start with the path."""
+def read_topology(path: str | Path, num_clients: int | None = None, *, directed: bool = False) -> Topology:
+    """Read a graph file, which must have `num_clients` nodes if that is given. Messages start with the path.
+
+    With `directed`, as for push-sum, an edge leads from its source to its target, and from a row to a column.
+    """
     file = Path(path).expanduser()
     try:
-        topology = _read(file)
+        topology = _read(file, Request(file.name, directed))
         if num_clients not in (None, topology.num_clients):
             names = topology.node_names
             raise TopologyError(
@@ -35,12 +38,12 @@ def read_topology(path: str | Path, num_clients: int | None = None) -> Topology:
     return topology
 
 
-def _read(file: Path) -> Topology:
+def _read(file: Path, request: Request) -> Topology:
     suffix = file.suffix.lower()
     if not file.is_file():
         raise TopologyError("There is no such file.")
     if suffix == ".npy":
-        return _from_npy(file)
+        return _from_npy(file, request)
     if file.stat().st_size > MAX_FILE_BYTES:
         raise TopologyError(
             f"The file exceeds the limit of {MAX_FILE_BYTES // 2**20} MiB. Save it as a plain edge list or as NPY, "
@@ -48,10 +51,10 @@ def _read(file: Path) -> Topology:
         )
     content = file.read_bytes()
     if suffix in (".graphml", ".xml"):
-        return from_graphml(content, file.name)
+        return from_graphml(content, request)
     decoded = table_text(content)
     read = {".json": from_json, ".adjlist": from_adjacency_text}.get(suffix, from_table_text)
-    topology = read(decoded.text, file.name)
+    topology = read(decoded.text, request)
     if decoded.is_unicode:
         return topology
     names = ", ".join([repr(name) for name in topology.node_names if not name.isascii()][:5])
@@ -59,7 +62,7 @@ def _read(file: Path) -> Topology:
     return topology.with_notes(f"The file is read as {decoded.encoding}{remedy}.")
 
 
-def _from_npy(file: Path) -> Topology:
+def _from_npy(file: Path, request: Request) -> Topology:
     try:
         array = np.load(file, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError):
@@ -71,5 +74,5 @@ def _from_npy(file: Path) -> Topology:
         if len(array) > MAX_EDGES and array.dtype.kind in "iuf":
             check_edge_count(*array.astype(np.int64).T)
         rows = [Row(line, [str(node) for node in edge]) for line, edge in enumerate(array.tolist(), start=1)]
-        return from_unnamed_columns(rows, file.name) if array.dtype.kind == "U" else EdgeList(rows).topology(file.name)
-    return from_matrix(array, name=file.name)
+        return from_unnamed_columns(rows, request) if array.dtype.kind == "U" else EdgeList(rows).topology(request)
+    return request.from_matrix(array)

@@ -11,7 +11,7 @@ from xml.etree.ElementTree import ParseError
 from .cells import node_keys
 from .checks import TopologyError, check_size
 from .topology import Topology
-from .weights import from_graph
+from .weights import Request, from_graph
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _STOCK_ID = re.compile(r"n?\d+")
 
 
-def from_graphml(content: bytes, name: str) -> Topology:
+def from_graphml(content: bytes, request: Request) -> Topology:
     check_size(1, len(re.findall(rb"<edge\s", content)))  # before the slow parse
 
     import networkx as nx
@@ -33,10 +33,10 @@ def from_graphml(content: bytes, name: str) -> Topology:
         raise TopologyError(f"The file holds {len(graphs)} graphs. Keep one.")
     if listed := len(re.findall(rb"<node\s", content)):
         _check_listed(graph, listed)
-    return _from_labelled(graph, name)
+    return _from_labelled(graph, request)
 
 
-def from_json(text: str, name: str) -> Topology:
+def from_json(text: str, request: Request) -> Topology:
     check_size(1, len(re.findall(r'"source"\s*:', text)))  # before the slow parse
 
     import networkx as nx
@@ -63,7 +63,7 @@ def from_json(text: str, name: str) -> Topology:
     if repeated and repeated != ["None"]:
         raise TopologyError(f"Node {repeated[0]} is listed more than once. Give each node an id of its own.")
     _check_listed(graph, len(content["nodes"]))
-    return _from_labelled(graph, name)
+    return _from_labelled(graph, request)
 
 
 def _check_listed(graph: "nx.Graph", listed: int) -> None:
@@ -72,7 +72,7 @@ def _check_listed(graph: "nx.Graph", listed: int) -> None:
         raise TopologyError(f"An edge names node {unlisted[0]!r}, which the file does not list. Add it, or mend it.")
 
 
-def _from_labelled(graph: "nx.Graph", name: str) -> Topology:
+def _from_labelled(graph: "nx.Graph", request: Request) -> Topology:
     import networkx as nx
 
     node_of = node_keys(map(str, graph))
@@ -80,7 +80,7 @@ def _from_labelled(graph: "nx.Graph", name: str) -> Topology:
     if len(keyed) < len(graph):
         node = Counter(node_of[str(node)] for node in graph).most_common(1)[0][0]
         raise TopologyError(f"Node {node!r} is listed in two spellings. Give each node an id of its own.")
-    topology = from_graph(keyed, name=name)
+    topology = from_graph(keyed, name=request.name, directed=request.directed)
     # igraph, Gephi and D3 number the nodes, and keep the names that people gave in an attribute.
     for attribute in ("name", "label") if all(map(_STOCK_ID.fullmatch, topology.node_names)) else ():
         given = {str(node): str(value).strip() for node, value in nx.get_node_attributes(keyed, attribute).items()}

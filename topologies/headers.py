@@ -26,7 +26,7 @@ def edge_columns(titles: Sequence[str]) -> list[tuple[int, int]]:
         if source & _SOURCE_WORDS and target & _TARGET_WORDS:
             tiers = (tier for tier, (one, other) in enumerate(_END_WORDS) if source & one and target & other)
             differ = source - _SOURCE_WORDS != target - _TARGET_WORDS
-            by_certainty.setdefault((differ, len(source) > 1, next(tiers, len(_END_WORDS))), []).append(pair)  # type: ignore[arg-type]
+            by_certainty.setdefault((differ, len(source) > 1, next(tiers, len(_END_WORDS))), []).append(pair)
     return numbered_pair(titles) if not by_certainty else by_certainty[min(by_certainty)]
 
 

@@ -12,7 +12,7 @@ from .cells import are_numbered, count_up, is_word, node_keys, number
 from .checks import TopologyError, check_size
 from .tables import shown, usual_width
 from .topology import Topology
-from .weights import from_matrix
+from .weights import Request
 
 
 def looks_like_matrix(rows: list[Row]) -> bool:
@@ -43,7 +43,7 @@ def _is_small_matrix(rows: list[list[str]], body: list[list[str]]) -> bool:
     return len(body) == 3 and values == [list(column) for column in zip(*values, strict=False)]
 
 
-def from_matrix_table(rows: list[Row], name: str) -> Topology:
+def from_matrix_table(rows: list[Row], request: Request) -> Topology:
     """An empty cell is 0. Where rows and columns both have labels, the columns may come in any order."""
     start = next((at for at, row in enumerate(rows) if _is_mostly_numbers(row.cells[1:])), 0)
     above, body = rows[:start], rows[start:]
@@ -86,7 +86,7 @@ def from_matrix_table(rows: list[Row], name: str) -> Topology:
     if names and are_numbered(names) and names != sorted(names, key=int):
         notes.append(f"Clients follow the order of the rows, so client 0 is node {names[0]}, unless they have names.")
     try:
-        return from_matrix(matrix, name=name, node_names=names).with_notes(*notes)
+        return request.from_matrix(matrix, names).with_notes(*notes)
     except TopologyError as error:
         if names:
             raise

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from .checks import MAX_EDGES, TopologyError
-from .spectra import symmetric_lambda
+from .spectra import directed_lambda, symmetric_lambda
 
 Row = tuple[np.ndarray, np.ndarray]
 _MAX_ENTRIES = 25 * MAX_EDGES
@@ -85,6 +85,13 @@ class Sparse:
     @cached_property
     def _degrees(self) -> np.ndarray:
         return np.diff(self.matrix.indptr).astype(np.int64) - (self.matrix.diagonal() != 0)
+
+
+class Directed(Sparse):
+    """Push-sum's shares on a directed graph. The columns sum to 1, and the rows need not."""
+
+    def lambda_(self) -> float:
+        return directed_lambda(self.matrix)
 
 
 def stack_rows(mixing: Circulant | Sparse, first_step: int, steps: int) -> csr_array:

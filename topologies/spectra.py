@@ -65,3 +65,19 @@ def symmetric_lambda(matrix: csr_array) -> float:
     second = float(nearest(1 + 1e-10, 2).min())
     lowest_possible = 2 * matrix.diagonal().min() - 1  # Gershgorin
     return second if -lowest_possible <= second else max(second, -float(nearest(lowest_possible - 1e-10, 1)[0]))
+
+
+def directed_lambda(matrix: csr_array) -> float:
+    """The largest eigenvalue magnitude after the leading 1, of a matrix whose columns sum to 1."""
+    size = matrix.shape[0]
+    if size <= _DENSE_NODES:
+        return float(abs(np.linalg.eigvals(matrix.toarray() - 1 / size)).max())
+
+    from scipy.sparse.linalg import ArpackNoConvergence, eigs
+
+    options = {"v0": np.random.default_rng(0).standard_normal(size), "tol": 1e-8, "return_eigenvectors": False}
+    try:
+        values = eigs(matrix, 3, ncv=60, maxiter=200, **options)
+    except ArpackNoConvergence:  # as above, they crowd near 1
+        values = eigs(matrix.tocsc(), 8, sigma=1 + 1e-6, **options)
+    return float(np.sort(abs(values))[-2])

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from .checks import TOLERANCE, TopologyError, check_mixing_matrix, check_size
+from .directed import from_links
 from .mixing import Circulant, Sparse
 from .topology import Topology
 
@@ -26,6 +27,8 @@ def to_text(topology: Topology) -> str:
         "notes": topology.notes,
         "steps": topology.steps,
     }
+    if topology.directed:
+        content["directed"] = True
     if isinstance(topology.mixing, Circulant):
         content["kernels"] = topology.mixing.kernels.tolist()
     else:
@@ -64,10 +67,12 @@ def _circulant(content: dict[str, Any], size: int) -> Circulant:
     return mixing
 
 
-def _sparse(content: dict[str, Any], names: tuple[str, ...]) -> Sparse:
+def _sparse(content: dict[str, Any], names: tuple[str, ...]) -> Circulant | Sparse:
     layout = (content["weights"], np.cumsum(content["column_gaps"]), np.cumsum([0, *content["row_lengths"]]))
     matrix = csr_array(layout, shape=(len(names), len(names)), dtype=np.float64)
     matrix.check_format(full_check=True)
+    if content.get("directed"):
+        return from_links(matrix.T, "", names).mixing  # the shares follow from the links
     mixing = Sparse(matrix)
     check_mixing_matrix(mixing.matrix, names)
     return mixing

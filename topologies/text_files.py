@@ -14,13 +14,14 @@ from .long_lists import check_links, check_long_list
 from .matrix_tables import from_matrix_table, looks_like_matrix
 from .tables import is_title, shown, stated_count, usual_width, without_comments, without_margins
 from .topology import Topology
+from .weights import Request
 
 _NETWORKX_ATTRIBUTES = re.compile(r"""(?<=[^\n"])"?\{(?:'.*)?\}"?[ \t]*$""", re.MULTILINE)
 _NETWORKX_WEIGHT = re.compile(r"'weight': (?:np\.\w+\()?([^,)}]+)")
 _HEAD_CHARACTERS = 2**16
 
 
-def from_table_text(text: str, name: str) -> Topology:
+def from_table_text(text: str, request: Request) -> Topology:
     """An edge list or a matrix. Notes say what became of every row that is neither a header nor part of the graph."""
     delimiter = choose_delimiter(_with_plain_weights(text[:_HEAD_CHARACTERS])[0])
     if text.count("\n") >= MAX_EDGES:
@@ -29,18 +30,18 @@ def from_table_text(text: str, name: str) -> Topology:
     rows, notes = _rows(text, delimiter)
     header = find_header(rows)
     start = _first_row_of_table(rows) if header is None else header
-    topology = _from_table(rows[start:], header is not None, has_attributes, name)
+    topology = _from_table(rows[start:], header is not None, has_attributes, request)
     return topology.with_notes(*notes, *_account_for(rows[:start], len(rows) - start, topology))
 
 
-def from_adjacency_text(text: str, name: str) -> Topology:
+def from_adjacency_text(text: str, request: Request) -> Topology:
     """A node and its neighbours on each row, as networkx.write_adjlist writes them."""
     delimiter = choose_delimiter(text, lambda row: not (row.has_comment_mark or "\t" in "".join(row.cells)))
     _check_adjacency_size(text, delimiter)
     rows, notes = _rows(text, delimiter)
     # As a loop, a node with no neighbours of its own is still a node.
     edges = [row._replace(cells=[row.cells[0], cell]) for row in rows for cell in row.cells[1:] or row.cells if cell]
-    return EdgeList(edges).topology(name).with_notes(*notes)
+    return EdgeList(edges).topology(request).with_notes(*notes)
 
 
 def _check_adjacency_size(text: str, delimiter: str) -> None:
@@ -74,7 +75,7 @@ def _first_row_of_table(rows: Sequence[Row]) -> int:
     )
 
 
-def _from_table(rows: list[Row], has_header: bool, has_attributes: bool, name: str) -> Topology:
+def _from_table(rows: list[Row], has_header: bool, has_attributes: bool, request: Request) -> Topology:
     width = usual_width(rows)
     if has_attributes and width < 3:
         raise TopologyError("Some lines have one node and a dict. Write the graph with networkx.write_edgelist.")
@@ -82,24 +83,24 @@ def _from_table(rows: list[Row], has_header: bool, has_attributes: bool, name: s
     if is_matrix or len(rows) <= width + 1:
         try:
             # Read as edges, the weights of a valid matrix would name no nodes but 0 and 1.
-            if (topology := from_matrix_table(rows, name)).num_clients > 2 or is_matrix:
+            if (topology := from_matrix_table(rows, request)).num_clients > 2 or is_matrix:
                 return topology
         except TopologyError:
-            if is_matrix and (topology := _edges_under_any_header(rows, name)):
-                return topology
+            if is_matrix and (edges := _edges_under_any_header(rows, request)):
+                return edges
             if is_matrix:
                 raise
     if has_header:
-        return from_named_columns(rows[0], rows[1:], name)
-    return from_unnamed_columns(rows, name, third_is_weight=has_attributes and width == 3)
+        return from_named_columns(rows[0], rows[1:], request)
+    return from_unnamed_columns(rows, request, third_is_weight=has_attributes and width == 3)
 
 
-def _edges_under_any_header(rows: list[Row], name: str) -> Topology | None:
+def _edges_under_any_header(rows: list[Row], request: Request) -> Topology | None:
     """Row numbers, two ends and a weight are as wide as a small matrix, but need not be square."""
     titles = rows[0].cells
     has_edge_shape = sum(not names_index(title) for title in titles) <= 3 and len(rows) != len(titles)
     if words_above_numbers(rows) == 1 and (has_edge_shape or any(map(names_weight, titles))):
-        topology = from_unnamed_columns(rows, name)
+        topology = from_unnamed_columns(rows, request)
         return topology if topology.num_clients > 2 else None
     return None
 

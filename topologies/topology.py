@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from . import spectra
 from .checks import TopologyError
-from .mixing import Circulant, Row, Sparse, stack_rows
+from .mixing import Circulant, Directed, Row, Sparse, stack_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +30,11 @@ class Topology:
         return self.mixing.size
 
     @property
+    def directed(self) -> bool:
+        """It was read for push-sum: A[i, j] is the share that j sends to i, and rows need not sum to 1."""
+        return isinstance(self.mixing, Directed)
+
+    @property
     def period(self) -> int:
         """Steps after which the graph repeats; 1 for a fixed graph."""
         return self.mixing.period
@@ -46,7 +51,10 @@ class Topology:
 
     @cached_property
     def lambda_(self) -> float:
-        """||A - 11'/m||, the factor by which one round shrinks disagreement at worst."""
+        """||A - 11'/m||, the factor by which one round shrinks disagreement at worst.
+
+        If `directed`, it is the second largest magnitude of an eigenvalue, which is that factor in the long run.
+        """
         value = min(self.mixing.lambda_(), 1.0) ** self.steps
         return 0.0 if value < spectra.ZERO_LAMBDA else value
 
@@ -84,14 +92,17 @@ class Topology:
         if sorted(order) != list(range(self.num_clients)) or not isinstance(self.mixing, Sparse):
             raise TopologyError("Only a graph from a file, a matrix or networkx can be reordered, each node once.")
         matrix = self.mixing.matrix[list(order)][:, list(order)]
-        return replace(self, mixing=Sparse(matrix), node_names=tuple(self.node_names[node] for node in order))
+        return replace(
+            self, mixing=type(self.mixing)(matrix), node_names=tuple(self.node_names[node] for node in order)
+        )
 
     def with_notes(self, *notes: str) -> "Topology":
         return replace(self, notes=(*self.notes, *notes))
 
     def equals(self, other: "Topology") -> bool:
         """Whether both give the same weights between the same named nodes, in whatever order."""
-        if sorted(self.node_names) != sorted(other.node_names) or self.period != other.period:
+        is_same_kind = (self.period, self.directed) == (other.period, other.directed)
+        if not is_same_kind or sorted(self.node_names) != sorted(other.node_names):
             return False
         position = {name: node for node, name in enumerate(other.node_names)}
         order = [position[name] for name in self.node_names]

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array, diags_array, issparse
 
 from .checks import TOLERANCE, TopologyError, check_connected, check_entries, check_mixing_matrix, check_size
+from .directed import from_links
 from .mixing import Sparse
 from .topology import Topology, numbered
 
@@ -17,6 +18,17 @@ if TYPE_CHECKING:
 # Thirds typed as 0.33 leave a row 0.01 short.
 _ROUNDING = 0.0101
 REPLACED_WEIGHTS = "The edge weights do not form a mixing matrix, so Metropolis-Hastings weights replace them."
+UNUSED_WEIGHTS = "The weights are not used: each client sends equal shares."
+
+
+class Request(NamedTuple):
+    """What a file's reader is to make of the links that it finds."""
+
+    name: str
+    directed: bool = False
+
+    def from_matrix(self, array: Any, node_names: Sequence[str] | None = None) -> Topology:
+        return from_matrix(array, name=self.name, node_names=node_names, directed=self.directed)
 
 
 def metropolis_hastings(adjacency: Any) -> csr_array:
@@ -31,12 +43,19 @@ def metropolis_hastings(adjacency: Any) -> csr_array:
     return csr_array(csr_array((weights, (rows, columns)), shape=(size, size)) + diags_array(diagonal))
 
 
-def from_matrix(array: Any, *, name: str = "matrix", node_names: Sequence[str] | None = None) -> Topology:
-    """A dense or sparse matrix. One of 0s and 1s gets Metropolis-Hastings weights; any other is used as given."""
+def from_matrix(
+    array: Any, *, name: str = "matrix", node_names: Sequence[str] | None = None, directed: bool = False
+) -> Topology:
+    """A dense or sparse matrix. One of 0s and 1s gets Metropolis-Hastings weights; any other is used as given.
+
+    With `directed`, a 1 means that the row's node sends to the column's.
+    """
     matrix = _square(array)
     names = numbered(matrix.shape[0]) if node_names is None else tuple(node_names)
     if len(names) != matrix.shape[0]:
         raise TopologyError(f"There are {len(names)} names for {matrix.shape[0]} nodes. Give one each.")
+    if directed:
+        return _from_directed_matrix(matrix, name, names)
     check_entries(matrix, names)
     if (matrix.data == 1).all():
         check_connected(matrix, names)
@@ -53,10 +72,23 @@ def from_matrix(array: Any, *, name: str = "matrix", node_names: Sequence[str] |
     return Topology(name, Sparse(matrix), names, notes)
 
 
-def from_graph(graph: "nx.Graph", *, name: str = "graph") -> Topology:
+def _from_directed_matrix(matrix: csr_array, name: str, names: Sequence[str]) -> Topology:
+    if (matrix.data == 1).all():
+        return from_links(matrix, name, names)
+    if (abs(matrix - matrix.T) > TOLERANCE).nnz:
+        raise TopologyError(
+            "In a matrix of weights, a row may list what its node sends or what it receives. Write only 0 and 1, "
+            "with a 1 where the row's node sends to the column's."
+        )
+    from_matrix(matrix, node_names=names)  # any other table of numbers is more likely an edge list
+    return from_links(matrix, name, names).with_notes(UNUSED_WEIGHTS)
+
+
+def from_graph(graph: "nx.Graph", *, name: str = "graph", directed: bool = False) -> Topology:
     """A networkx graph, with Metropolis-Hastings weights unless its `weight`s already form a mixing matrix.
 
-    Integer nodes become clients in rising order, and any others in the graph's own order.
+    Integer nodes become clients in rising order, and any others in the graph's own order. With `directed`,
+    an edge of a DiGraph leads from the sender to the receiver, and one of a Graph leads both ways.
     """
     import networkx as nx
 
@@ -68,14 +100,14 @@ def from_graph(graph: "nx.Graph", *, name: str = "graph") -> Topology:
 
     notes: tuple[str, ...] = ()
     if any(weight != 1 for *_, weight in graph.edges(data="weight", default=1)):
-        with suppress(ValueError, TypeError):
-            return from_matrix(nx.to_scipy_sparse_array(graph, nodes, dtype=float), name=name, node_names=names)
-        notes = (REPLACED_WEIGHTS,)
+        if not directed:
+            with suppress(ValueError, TypeError):
+                return from_matrix(nx.to_scipy_sparse_array(graph, nodes, dtype=float), name=name, node_names=names)
+        notes = (UNUSED_WEIGHTS if directed else REPLACED_WEIGHTS,)
         graph = graph.copy()
         graph.remove_edges_from([edge for *edge, weight in graph.edges(data="weight") if weight == 0])
     links = nx.to_scipy_sparse_array(graph, nodes, weight=None) != 0
-    linked = from_matrix(links, name=name, node_names=names)
-    return Topology(name, linked.mixing, linked.node_names, notes)
+    return from_matrix(links, name=name, node_names=names, directed=directed).with_notes(*notes)
 
 
 def _square(array: Any) -> csr_array:
@@ -88,7 +120,7 @@ def _square(array: Any) -> csr_array:
     if array.ndim != 2 or array.shape[0] != array.shape[1]:
         raise TopologyError(f"The matrix has shape {array.shape}. It must be square, with a row and column per node.")
     entries = array.count_nonzero() if issparse(array) else np.count_nonzero(array)
-    check_size(array.shape[0], (int(entries) - np.count_nonzero(array.diagonal())) // 2)
+    check_size(array.shape[0], int(entries - np.count_nonzero(array.diagonal())) // 2)
     matrix = csr_array(array.astype(np.float32) if array.dtype == np.float16 else array, dtype=np.float64, copy=True)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()

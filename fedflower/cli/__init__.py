@@ -1,5 +1,6 @@
 """The `fedflower` command. Each command imports what it needs when it runs, so that --help is instant."""
 
+import io
 import signal
 import sys
 
@@ -42,6 +43,8 @@ app.add_typer(fleet.app, name="fleet")
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack the letters of a name
     try:
         app()
     except (InputError, RunError, OSError) as error:

@@ -34,6 +34,9 @@ def topology(
     steps: Annotated[int, typer.Option(help="Mixing steps per round.")] = 1,
     draw: Annotated[Path | None, typer.Option(metavar="FILE", help="Save a drawing, as PNG, SVG or PDF.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the nodes in client order.")] = False,
+    directed: Annotated[
+        bool, typer.Option("--directed", help="Read a file or a function's graph as push-sum does.")
+    ] = False,
 ) -> None:
     """Show how well a gossip graph mixes, and whether it collapses as clients join.
 
@@ -49,13 +52,19 @@ def topology(
 
     if draw and draw.suffix.lower() not in _PICTURE_TYPES:
         raise InputError(f"--draw {draw}: the name must end in one of {', '.join(_PICTURE_TYPES)}.")
-    values = {"topology-degree": degree, "topology-rewiring": rewiring, "seed": seed, "gossip-steps": steps}
+    values: dict[str, object] = {
+        "topology-degree": degree,
+        "topology-rewiring": rewiring,
+        "seed": seed,
+        "gossip-steps": steps,
+    }
+    values["strategy"] = "push-sum" if directed else "gossip"
     if clients is not None:
         values["num-clients"] = clients
     config = Config.parse({**values, **resolve_paths({"topology": source}, Path.cwd())})
     is_kind = config.topology in KINDS
     is_file = not is_kind and os.path.isfile(config.topology)
-    graph = _read(config.topology, clients).power(steps) if is_file else topology_of(config)
+    graph = _read(config.topology, clients, directed).power(steps) if is_file else topology_of(config)
     slope = collapse_slope(config.topology, seed=seed, degree=degree, rewiring=rewiring) if is_kind else None
 
     facts = {
@@ -65,12 +74,14 @@ def topology(
         "steps": graph.steps,
         "lambda": graph.lambda_,
         "spectral_gap": graph.spectral_gap,
-        "kappa": graph.kappa() if math.isfinite(graph.kappa()) else None,
+        "kappa": graph.kappa() if math.isfinite(graph.kappa()) and not graph.directed else None,
         "matched_fedavg_clients": matched_clients(graph, graph.num_clients),
         "collapse": collapse_verdict(slope),
     }
     if draw:
-        _save_drawing(graph, draw.expanduser())
+        from fedflower.report.graph_drawing import save_topology
+
+        save_topology(draw.expanduser(), graph)
     if as_json:
         collapse = {"collapses": None if slope is None else slope > 0, "collapse_slope": slope}
         print(json.dumps({**facts, **collapse, "notes": graph.notes, "nodes": graph.node_names}, indent=2))
@@ -85,21 +96,10 @@ def topology(
         print(f"Drawing: {draw.expanduser().resolve()}")
 
 
-def _read(path: str, clients: int | None) -> "Topology":
+def _read(path: str, clients: int | None, directed: bool) -> "Topology":
     from fedflower.topologies import TopologyError, read_topology
 
     try:
-        return read_topology(path, clients)
+        return read_topology(path, clients, directed=directed)
     except TopologyError as error:
         raise InputError(str(error)) from None
-
-
-def _save_drawing(graph: "Topology", file: Path) -> None:
-    from matplotlib.figure import Figure
-
-    from fedflower.report.graph_drawing import draw_topology
-
-    figure = Figure(figsize=(6, 6), layout="constrained")
-    draw_topology(figure.subplots(), graph)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(file, dpi=150)

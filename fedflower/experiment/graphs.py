@@ -9,6 +9,8 @@ from fedflower.config import Config
 from fedflower.data.names import fold
 from fedflower.topologies import KINDS, Topology, TopologyError, build, from_graph, from_text, read_topology, to_text
 
+_REREAD = 'Set topology-data = "" to build the graph from `topology`.'
+
 
 def topology_of(config: Config) -> Topology:
     """The config's graph, with `gossip-steps` applied."""
@@ -23,6 +25,8 @@ def topology_of(config: Config) -> Topology:
 
 def with_embedded_topology(config: Config) -> Config:
     """Put a user's graph into `topology-data`, so that the run needs neither their file nor their code."""
+    if config.traits.uses_graph and config.topology_data:
+        _check_direction(config)
     if not config.traits.uses_graph or config.topology_data or config.topology in KINDS:
         return config
     try:
@@ -109,18 +113,18 @@ def _named(config: Config) -> Topology:
             raise InputError(f"topology = {name!r}, topology-degree = {config.topology_degree}: {error}") from None
     if os.path.exists(path := os.path.expanduser(name)):
         try:
-            return read_topology(path)
+            return read_topology(path, directed=config.traits.directed)
         except TopologyError as error:
             raise InputError(str(error)) from None
     if is_plugin(name):
-        return _from_plugin(name, config.num_clients)
+        return _from_plugin(name, config.num_clients, config.traits.directed)
     raise InputError(
         f"topology = {name!r} is not a kind, a file or module:function.{did_you_mean(name, KINDS)} "
         f"Kinds: {', '.join(KINDS)}."
     )
 
 
-def _from_plugin(spec: str, num_clients: int) -> Topology:
+def _from_plugin(spec: str, num_clients: int, directed: bool) -> Topology:
     make_graph = load_object(spec, "topology")
     try:
         graph = make_graph(num_clients)
@@ -130,21 +134,34 @@ def _from_plugin(spec: str, num_clients: int) -> Topology:
             "It must take the number of clients, and return a networkx graph."
         ) from None
     try:
-        return from_graph(graph, name=spec)
+        return from_graph(graph, name=spec, directed=directed)
     except TopologyError as error:
         raise InputError(f"topology = {spec!r}: {error}") from None
 
 
 def _embedded(config: Config) -> Topology:
-    remedy = 'Set topology-data = "" to build the graph from `topology`.'
     try:
         topology = from_text(config.topology_data)
     except TopologyError as error:
-        raise InputError(f"topology-data: {error} {remedy}") from None
+        raise InputError(f"topology-data: {error} {_REREAD}") from None
     # A run's config.toml, reused with another `topology`, must not quietly keep the old graph.
     named = config.topology
-    came_from_user = topology.name not in (*KINDS, "graph", "matrix")
     names_a_graph = named in KINDS or is_plugin(named) or os.path.isfile(named)
-    if came_from_user and names_a_graph and os.path.basename(named) != topology.name:
-        raise InputError(f"topology = {named!r}, but topology-data holds the graph {topology.name!r}. {remedy}")
+    if _came_from_user(topology) and names_a_graph and os.path.basename(named) != topology.name:
+        raise InputError(f"topology = {named!r}, but topology-data holds the graph {topology.name!r}. {_REREAD}")
     return topology
+
+
+def _check_direction(config: Config) -> None:
+    """One file is one graph under gossip and another under push-sum, so a stored reading serves only its own kind."""
+    graph = _embedded(config)
+    if graph.directed != config.traits.directed and (graph.directed or _came_from_user(graph)):
+        stored, needed = ("directed", "undirected") if graph.directed else ("undirected", "directed")
+        raise InputError(
+            f"topology-data holds {graph.name!r} as it was read for {stored} links, but strategy = {config.strategy} "
+            f"reads links as {needed}. {_REREAD}"
+        )
+
+
+def _came_from_user(topology: Topology) -> bool:
+    return topology.name not in (*KINDS, "graph", "matrix")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -55,6 +55,7 @@ def _draw_links(axes: "Axes", topology: Topology) -> None:
 
     opacity = float(np.clip(12 / np.sqrt(1 + graph.number_of_edges()), 0.08, 0.9))
     axes.add_collection(LineCollection(links, colors=_EDGE_COLOUR, linewidths=0.9, alpha=opacity, zorder=1))
+    _mark_one_way_links(axes, topology, places)
     axes.scatter(places[:, 0], places[:, 1], s=np.clip(1600 / size, 14, 90), color=_NODE_COLOUR, zorder=2)
     if size <= _MAX_LABELLED_NODES:
         for name, (x, y) in zip(topology.node_names, places, strict=True):
@@ -72,6 +73,18 @@ def _draw_links(axes: "Axes", topology: Topology) -> None:
     axes.set_aspect("equal", adjustable="datalim")
     axes.margins(0.15)
     axes.set_axis_off()
+
+
+def _mark_one_way_links(axes: "Axes", topology: Topology, places: np.ndarray) -> None:
+    hears = (topology.matrix() != 0).astype(int)
+    receivers, senders = (hears > hears.T).nonzero()
+    if len(senders):
+        way = places[receivers] - places[senders]
+        tips = places[senders] + 0.65 * way
+        arrow: dict[str, Any] = {"width": 0.003, "headwidth": 7, "headlength": 9, "headaxislength": 8, "scale": 37}
+        axes.quiver(
+            *tips.T, *(way.T / np.hypot(*way.T)), angles="xy", pivot="tip", color=_EDGE_COLOUR, zorder=1, **arrow
+        )
 
 
 def _torus_layout(shape: tuple[int, ...], edges: list[tuple[int, int]]) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -17,6 +17,8 @@ from fedflower.experiment.graphs import match_graph_to_names, topology_of, with_
 from fedflower.experiment.inputs import Inputs
 from fedflower.report.graph_drawing import draw_topology
 from fedflower.topologies import build
+from tests.support.graphs import links_of
+from tests.support.real_flower import environment, fedflower
 
 
 def gossip(topology, num_clients=3, **values):
@@ -104,6 +106,11 @@ def test_the_command_sizes_a_file_itself_and_keeps_names_as_text(sites, tmp_path
     assert "$\\oops$, [red]b[/x], c" in output
     assert "undecided" in output
     assert (tmp_path / "new" / "graph.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_survives_a_terminal_without_the_names_letters(graph):
+    done = fedflower("topology", graph("Zürich,Oslo\n").topology, env=environment(PYTHONIOENCODING="ascii"))
+    assert (done.returncode, "Oslo, Z\\xfcrich" in done.stdout) == (0, True)
 
 
 def test_the_command_refuses_bad_input(sites):
@@ -201,3 +208,36 @@ def test_a_stored_run_is_recognised_in_any_order_but_not_with_another_graph(grap
     for stored in (with_embedded_topology(config), match_graph_to_names(config, ["east", "north", "west"])):
         assert with_stored_graph(config, stored) == stored
     assert with_stored_graph(graph("east,west\neast,north\n"), stored) != stored
+
+
+ONE_WAY = ",west,east,north\nwest,0,1,1\neast,0,0,1\nnorth,1,0,0\n"
+
+
+def test_directed_links_follow_their_sites(graph, site_folders):
+    inputs = Inputs.load(config := graph(ONE_WAY, strategy="push-sum", **site_folders))
+    assert inputs.topology.node_names == ("east", "north", "west")
+    assert links_of(inputs.topology) == {("west", "east"), ("west", "north"), ("east", "north"), ("north", "west")}
+    assert with_stored_graph(config, inputs.config) == inputs.config
+    with pytest.raises(InputError, match="not symmetric"):
+        topology_of(graph(ONE_WAY))
+
+
+@pytest.mark.parametrize(("stored", "wanted"), [("gossip", "push-sum"), ("push-sum", "gossip")])
+def test_a_stored_graph_serves_only_strategies_that_read_it_alike(graph, stored, wanted):
+    config = with_embedded_topology(graph("a,b\nb,c\nc,a\n", strategy=stored))
+    assert len(links_of(topology_of(config))) == (6 if stored == "gossip" else 3)
+    with pytest.raises(InputError, match=f'strategy = {wanted} reads links as.*topology-data = ""'):
+        Inputs.load(config.replace(strategy=wanted))
+
+
+def test_an_arrow_points_from_sender_to_receiver(graph):
+    draw_topology(axes := Figure().subplots(), topology_of(graph(ONE_WAY, strategy="push-sum")))
+    *_, arrows, nodes = axes.collections
+    west, east, north = np.array(nodes.get_offsets())
+    ways = np.array([east - west, north - east])
+    np.testing.assert_allclose(np.column_stack([arrows.U, arrows.V]), ways / np.linalg.norm(ways, axis=1)[:, None])
+
+
+def test_the_command_reads_a_file_as_push_sum_does(graph):
+    facts = json.loads(command(graph("a,b\nb,c\nc,a\n").topology, "--directed", "--json"))
+    assert (facts["degree"], facts["lambda"], facts["kappa"]) == (1, pytest.approx(0.5), None)

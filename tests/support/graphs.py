@@ -1,6 +1,11 @@
 import numpy as np
 
 
-def edges_of(topology):
+def links_of(topology):
+    """Each as (sender, receiver)."""
     names = topology.node_names
-    return {frozenset((names[i], names[j])) for i, j in np.argwhere(topology.matrix().toarray()) if i != j}
+    return {(names[j], names[i]) for i, j in np.argwhere(topology.matrix().toarray()) if i != j}
+
+
+def edges_of(topology):
+    return set(map(frozenset, links_of(topology)))

@@ -8,7 +8,7 @@ import networkx as nx
 import pytest
 
 from fedflower.topologies import TopologyError, read_topology
-from tests.support.graphs import edges_of
+from tests.support.graphs import links_of
 
 NAMES = ["Oslo", "New York", "Zürich", "#D", "%E", "A, x", 'the "hub"', "St. Paul", "site 7", "Київ", "East End", "b"]
 HEADERS = [("source", "target"), ("from", "to"), ("node1", "node2"), ("u", "v"), ("Site A", "Site B"), (0, 1)]
@@ -29,6 +29,17 @@ def random_graph(rng):
         graph = nx.Graph(rng.sample(list(graph.edges), len(graph.edges)))
     if weight := rng.choice([None, None, lambda: 1, lambda: rng.randint(1, 9), lambda: round(rng.uniform(1, 9), 2)]):
         nx.set_edge_attributes(graph, {edge: weight() for edge in graph.edges}, "weight")
+    return graph
+
+
+def random_directed_graph(rng):
+    """Some links lose their way back, which may or may not leave it strongly connected."""
+    graph = random_graph(rng).to_directed()
+    for edge in rng.sample(list(graph.edges), len(graph.edges) // 2):
+        if graph.has_edge(*edge[::-1]) and (
+            rng.random() < 0.05 or len(list(nx.edge_disjoint_paths(graph, *edge, cutoff=2))) > 1
+        ):
+            graph.remove_edge(*edge)
     return graph
 
 
@@ -90,7 +101,8 @@ def csv_module(graph, file, rng):
     with file.open("w", newline=rng.choice(["", "\r\n"]), encoding="utf-8") as opened:
         writer = csv.writer(opened, rng.choice(["excel", "excel-tab", "unix"]))
         rows = [[*edge, *data.values()] for *edge, data in graph.edges(data=True)]
-        rows += [[target, source, *rest] for source, target, *rest in rows] if rng.random() < 0.2 else []
+        both_ways = rng.random() < 0.2 and not graph.is_directed()
+        rows += [[target, source, *rest] for source, target, *rest in rows] if both_ways else []
         above = [[], [], [len(graph)], [len(graph), len(rows)], ["source", "target", "weight"][: len(rows[0])]]
         writer.writerows([rng.choice(above), *rows])
 
@@ -107,15 +119,17 @@ def csv_module(graph, file, rng):
         (csv_module, 0.85),
     ],
 )
-def test_a_written_graph_comes_back_equal_or_is_refused(tmp_path, write, least_share_read):
-    read, trials = 0, 100
+@pytest.mark.parametrize(("make", "trials"), [(random_graph, 100), (random_directed_graph, 40)])
+def test_a_written_graph_comes_back_equal_or_is_refused(tmp_path, write, least_share_read, make, trials):
+    read = usable = 0
     for seed in range(trials):
-        graph = random_graph(rng := random.Random(seed))
+        graph = make(rng := random.Random(seed))
+        usable += nx.is_strongly_connected(links := graph.to_directed())
         file = write(graph, tmp_path / "graph.csv", rng) or tmp_path / "graph.csv"
         try:
-            topology = read_topology(file)
+            topology = read_topology(file, directed=graph.is_directed())
         except TopologyError:
             continue
         read += 1
-        assert edges_of(topology) == {frozenset(map(str, edge)) for edge in graph.edges}, f"seed {seed}"
-    assert read >= least_share_read * trials
+        assert links_of(topology) == {tuple(map(str, link)) for link in links.edges}, f"seed {seed}"
+    assert read >= least_share_read * usable
