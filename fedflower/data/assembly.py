@@ -84,13 +84,11 @@ def _missing_labels(rows: Rows, account: Account, typed: str) -> set[str]:
         return set()
     labels, named = set(rows.labels) - {""}, names.folded_list(typed)
     missing = {label for label in labels if fold(label) in named or names.says_unlabelled(label)}
-    if typed:
-        return missing
     trained = {label for label, split in zip(rows.labels, rows.splits, strict=True) if label and split == TRAIN}
-    if trained & missing and len(trained - missing) == 1:
+    if not typed and trained & missing and len(trained - missing) == 1:
         raise InputError(may_be_a_class(min(trained & missing)))
-    if [label for label in trained if label.startswith("-")] == ["-1"]:
-        if trained - missing - {"-1", "0", "1"} and rows.client_folders is None:
+    if [label for label in trained - missing if label.startswith("-")] == ["-1"]:
+        if not typed and trained - missing - {"-1", "0", "1"} and rows.client_folders is None:
             raise InputError(may_be_a_class("-1"))
         if trained != {"-1", "1"}:
             account.notes.append("The label -1 is taken for a class. missing-labels = -1 leaves its images out.")

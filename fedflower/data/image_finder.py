@@ -1,6 +1,7 @@
 """Finds the files that a label table names, by their path, their name alone, or their name without its suffix."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -61,7 +62,8 @@ class ImageFinder:
 
     def _below(self, written: str) -> list[Parts]:
         *folders, name = names.tidy(_forward(written)).removeprefix("./").split("/")
-        namesakes = self._by_name.get(name, ())
+        # pandas writes the id 7 as 7.0 once its column has had a gap.
+        namesakes = self._by_name.get(name) or self._by_name.get(re.sub(r"^(\d+)[.,]0$", r"\1", name), [])
         return [parts for parts in namesakes if list(map(names.tidy, parts[-1 - len(folders) : -1])) == folders]
 
     @cached_property

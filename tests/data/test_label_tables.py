@@ -88,6 +88,7 @@ def load_table(root, text, images="0.png 1.png 2.png", **keys):
         ("file,label,set,stage / 0.png,cat,A,train / 1.png,dog,B,train / 2.png,cat,B,dev", SPLIT),
         ("file,label,split,old / 0.png,cat,train,test / 1.png,dog,train,train / 2.png,cat,test,train", SPLIT),
         ("file,label,fold / 0.png,cat,0 / 1.png,dog,1 / 2.png,cat,2", WHOLE),
+        ("id,label / 0.0,cat / 1.0,dog / 2.0,cat", WHOLE),
         ("Image,Id / 0.png,cat / 1.png,dog / 2.png,cat", WHOLE),
         ("file,level_1 / 0.png,cat / 1.png,dog / 2.png,cat", WHOLE),
         ("id,animal / 0,cat / 1,dog / 2,cat", WHOLE),

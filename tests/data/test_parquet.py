@@ -17,6 +17,7 @@ from tests.support.data_sets import (
     contents,
     load,
     owners_by_shade,
+    owners_of_test_images,
     png,
     shades,
     write_parquet,
@@ -153,6 +154,7 @@ def test_minus_one_may_be_a_class_or_no_label(root):
     with pytest.raises(InputError, match=r"missing-labels = -1 .* missing-labels = none"):
         load(root)
     assert contents(load(root, missing_labels=-1))[0] == {1: "0", 2: "1", 3: "2"}
+    assert "-1 is taken for a class" in load(root, missing_labels="-l").notes[0]
     assert contents(load(root, missing_labels="none"))[0] == {0: "-1", 1: "0", 2: "1", 3: "2"}
 
 
@@ -161,6 +163,14 @@ def test_a_frame_with_its_index_and_partitioned_columns(root):
     frame.to_parquet(root, partition_cols=["center"])
     dataset = load(root, partition="natural", client_column="center")
     assert (contents(dataset)[0], owners_by_shade(dataset)) == (dict(enumerate("abab")), dict(enumerate("nnss")))
+
+
+def test_categorical_columns(root):
+    columns = {"label": list("abab"), "split": ["train", "train", "test", "test"], "site": list("nssn")}
+    pd.DataFrame(columns, dtype="category").assign(image=list(map(png, range(4)))).to_parquet(root / "all.parquet")
+    dataset = load(root, partition="natural")
+    assert contents(dataset) == ({0: "a", 1: "b"}, {2: "a", 3: "b"})
+    assert owners_of_test_images(dataset) == {2: "s", 3: "n"}
 
 
 def test_images_inside_a_zip_file(root):
