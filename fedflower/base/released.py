@@ -33,7 +33,12 @@ MOVED = {
 # By today's module: the names that it, or a module that it replaces, once had, and where each is now.
 RENAMED = {
     "client.handlers": {"Request": "client.handlers:Client"},
+    "data.arrow": {"read_parquet": "data.parquet:read_parquet", "source_of_tables": "data.released:source_of_tables"},
     "data.cache": {"Contents": "data.cache:EntryFacts"},
+    "data.folders": {"read_folders": "data.released:read_folders"},
+    "data.label_table": {"MAX_TABLE_BYTES": "data.table_header:MAX_TABLE_BYTES", "Row": "base.tables:Row"},
+    "data.names": {name: f"data.released:{name}" for name in ("choose_column", "client_column")},
+    "data.source": {name: f"data.released:{name}" for name in ("source_of_files", "testing_split")},
     "experiment": {"Experiment": "experiment.preparation:Experiment"},
     "experiment.graphs": {"draw_topology": "report.graph_drawing:draw_topology"},
     "experiment.worker": {"Outcome": "experiment.worker:Trained"},

@@ -53,7 +53,7 @@ def quiet_datasets(progress: bool) -> Iterator[None]:
             datasets.enable_progress_bars()
 
 
-def source_of_tables(tables: Sequence[NamedTable], origin: str, config: Config, root: Path = Path()) -> Source:
+def read_tables(tables: Sequence[NamedTable], origin: str, config: Config, root: Path = Path()) -> Source:
     sheets = [_sheet(named, origin) for named in tables]
     main = tables[sheets.index(training_sheet(sheets))].table
     starts = np.cumsum([0, *(sheet.length for sheet in sheets)])

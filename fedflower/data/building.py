@@ -86,7 +86,7 @@ def write_arrays(
         mean=mean,
         std=std,
         unreadable=sorted(done.unreadable),
-        passed_over=account.passed_over,
+        passed_over=list(source.passed_over),
         notes=[*account.notes, *_class_notes(source.classes, plan, done), *_pixel_notes(done, pixel_range)],
         pixel_range=pixel_range,
         reading=asdict(Reading(account.rows, account.taken, dict(left_out))),

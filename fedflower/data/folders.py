@@ -24,7 +24,7 @@ class _Place(NamedTuple):
     reason: str = ""
 
 
-def read_folders(listing: Listing, natural: bool, account: Account, missing_labels: str = "") -> Rows:
+def folder_rows(listing: Listing, natural: bool, account: Account, missing_labels: str = "") -> Rows:
     depth = 2 if natural else 1
     images = listing.ending_in(IMAGE_SUFFIXES)
     top = _unwrap({parts[:-1] for parts in images if len(parts) > 1}, depth)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config import Config
-from fedflower.data.arrow import NamedTable, quiet_datasets, source_of_tables
+from fedflower.data.arrow import NamedTable, quiet_datasets, read_tables
 from fedflower.data.names import TRAIN, split_named
 from fedflower.data.source import Source
 
@@ -37,7 +37,7 @@ def read_hub(name: str, config: Config) -> Source:
     ]
     if all(table.split != TRAIN for table in named):
         raise InputError(f"{name} has the splits {', '.join(tables)}, and none is named train. Use a local copy.")
-    return source_of_tables(named, name, config)
+    return read_tables(named, name, config)
 
 
 def _probe(repository: str) -> bool:

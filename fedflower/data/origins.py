@@ -13,7 +13,7 @@ from fedflower.data.account import Account
 from fedflower.data.assembly import assemble
 from fedflower.data.digits import read_digits
 from fedflower.data.files import IMAGE_SUFFIXES, Listing, list_folder, stamp_of
-from fedflower.data.folders import names_classes, read_folders
+from fedflower.data.folders import folder_rows, names_classes
 from fedflower.data.hub import read_hub
 from fedflower.data.label_table import TABLE_SUFFIXES, read_label_tables
 from fedflower.data.parquet import read_parquet
@@ -81,7 +81,7 @@ def _folder_origin(listing: Listing, config: Config) -> Origin:
     def read(_: Path) -> Source:
         account = Account()
         _name_unused(beside, "The folders name the classes", account)
-        rows = read_folders(listing, config.partition == "natural", account, config.missing_labels)
+        rows = folder_rows(listing, config.partition == "natural", account, config.missing_labels)
         return assemble(rows, account, config)
 
     return Origin(str(root), stamp, read)

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.data import cache, names
-from fedflower.data.arrow import NamedTable, quiet_datasets, source_of_tables
+from fedflower.data.arrow import NamedTable, quiet_datasets, read_tables
 from fedflower.data.names import TRAIN
 from fedflower.data.source import Source
 
@@ -51,7 +51,7 @@ def read_parquet(files: Sequence[Path], root: Path, scratch: Path, config: Confi
             tables.append(NamedTable(name, table, sign.split or TRAIN, _doubt(name, sign, set(signs)), constants))
     if not tables:
         raise InputError(f"{files[0] if len(files) == 1 else root} has no rows. Write or download it again.")
-    return source_of_tables(tables, str(root), config, root)
+    return read_tables(tables, str(root), config, root)
 
 
 def _has_rows(paths: Sequence[str]) -> bool:

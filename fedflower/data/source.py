@@ -49,6 +49,10 @@ class Source:
         refuse_above(MAX_CLASSES, len(self.classes), "classes")
         refuse_above(MAX_CLIENTS, len(self.owner_names), "clients")
 
+    @property
+    def passed_over(self) -> tuple[str, ...]:
+        return tuple(self.account.passed_over)
+
 
 class ImageFile(NamedTuple):
     path: Path

@@ -63,7 +63,8 @@ def reopen(resumption: Resumption, device: str = "cpu") -> Experiment:
     if (inputs.dataset and inputs.dataset.fingerprint) != (run.info["data"] and run.info["data"]["fingerprint"]):
         raise InputError(
             f"Cannot resume {run.path}: dataset = {inputs.config.dataset!r} is not the data that the run began with. "
-            "Restore the data, or start a new run."
+            "Restore the data, or start a new run. If the files are unchanged, `fedflower partition` shows how they "
+            "are read now, and a key such as --set split-column=none can restore the earlier reading."
         )
     file = checkpoint_folder(run.path) / _INITIAL
     if not file.is_file() or checksum(initial := file.read_bytes()) != checkpoint.initial_checksum:
