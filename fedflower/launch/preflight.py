@@ -20,17 +20,17 @@ def local_inputs(config: Config) -> Inputs:
     return Inputs.load(config)
 
 
-def check_run(request: Config | Mapping[str, Any]) -> "Experiment":
+def check_run(settings: Config | Mapping[str, Any]) -> "Experiment":
     """Build all that the server will build. What needs no torch comes first, so that most errors are instant."""
-    if not isinstance(request, Config) and request.get("resume"):
-        resumption = plan_resumption(request)
+    if not isinstance(settings, Config) and settings.get("resume"):
+        resumption = plan_resumption(settings)
         resumption.check_code()
         resumption.check_place(simulated=True)
         with locked(resumption.run.path):
             from fedflower.server.run_folder import reopen
 
             return reopen(resumption)
-    config = request if isinstance(request, Config) else Config.parse(request)
+    config = settings if isinstance(settings, Config) else Config.parse(settings)
     folder = Path(config.output_dir or "runs").expanduser().resolve()
     if config.output_dir:
         check_unused(folder)

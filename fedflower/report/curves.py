@@ -34,7 +34,7 @@ class Curve:
     reading: str
     metric: str
     label: str
-    x_axis: XAxis
+    cost: XAxis
     scale: Literal["linear", "log", "percent"] = "linear"
 
 
@@ -97,9 +97,9 @@ def curve_chart(curve: Curve, facets: Sequence[Facet], smooth: int) -> Chart | N
     if not panels:
         return None
     every = [trace for _, traces in panels for trace in traces]
-    all_axes = [new_axes(title, curve.x_axis.label, curve.label) for title, _ in panels]
+    all_axes = [new_axes(title, curve.cost.label, curve.label) for title, _ in panels]
     ends = [trace.x[-1] for trace in every]
-    log_x = curve.x_axis.unit is not None and max(ends) > _WIDE_RANGE * min(ends)
+    log_x = curve.cost.unit is not None and max(ends) > _WIDE_RANGE * min(ends)
     low, high = min(trace.seeds.min() for trace in every), max(trace.seeds.max() for trace in every)
     log_y = curve.scale == "log" and 0 < _WIDE_RANGE**2 * low < high
     for axes, (_, traces) in zip(all_axes, panels, strict=True):
@@ -159,7 +159,7 @@ def _trace(line: Series, curve: Curve, smooth: int) -> _Trace | None:
     rounds = np.array(sorted(set.intersection(*map(set, by_seed))) if by_seed else [], dtype=int)
     if not len(rounds):
         return None
-    spent = np.mean([np.cumsum([float(curve.x_axis.of_round(entry)) for entry in run.metrics]) for run in runs], axis=0)
+    spent = np.mean([np.cumsum([float(curve.cost.of_round(entry)) for entry in run.metrics]) for run in runs], axis=0)
     seeds = [hann_smoothed(rounds, np.array([values[number] for number in rounds]), smooth) for values in by_seed]
     return _Trace(line, spent[rounds - 1], np.array(seeds)) if spent[-1] else None
 
@@ -184,13 +184,13 @@ def _set_scales(axes: Axes, curve: Curve, log_x: bool, log_y: bool) -> None:
     if log_x:
         axes.set_xscale("log")
         axes.xaxis.set_minor_formatter(NullFormatter())
-        axes.xaxis.label.set_text(f"{curve.x_axis.label} (log scale)")
-    elif curve.x_axis.unit is None:
+        axes.xaxis.label.set_text(f"{curve.cost.label} (log scale)")
+    elif curve.cost.unit is None:
         as_whole_numbers(axes)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5))
-    if curve.x_axis.unit is not None:
-        axes.xaxis.set_major_formatter(EngFormatter(curve.x_axis.unit))
+    if curve.cost.unit is not None:
+        axes.xaxis.set_major_formatter(EngFormatter(curve.cost.unit))
     if curve.scale == "percent":
         as_percent(axes)
     elif log_y:
