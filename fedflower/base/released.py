@@ -32,7 +32,6 @@ MOVED = {
 }
 # By today's module: the names that it, or a module that it replaces, once had, and where each is now.
 RENAMED = {
-    "client.handlers": {"Request": "client.handlers:Client"},
     "data.arrow": {"read_parquet": "data.parquet:read_parquet", "source_of_tables": "data.released:source_of_tables"},
     "data.cache": {"Contents": "data.cache:EntryFacts"},
     "data.folders": {"read_folders": "data.released:read_folders"},

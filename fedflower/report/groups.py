@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -32,7 +32,7 @@ class Group:
     settings: Settings
     traits: dict[str, str]
     """The parts of the label: the method first, then each setting that varies between the groups."""
-    method: MethodName
+    method: MethodName = field(default_factory=lambda: MethodName(""))
     arm: str = ""
     """The name that a sweep gave it, which then stands for the method."""
 

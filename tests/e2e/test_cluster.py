@@ -1,6 +1,5 @@
 """An existing Ray cluster: a head that has no CPUs to give, and a worker node. And Ray's logical GPUs."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -46,9 +45,12 @@ def test_an_unused_gpu_is_pointed_out_with_the_flag(tmp_path):
 
 
 def without_access_to(folder):
-    """A command prefix under which `folder` is another, empty one. It needs root."""
+    """A command prefix under which `folder` is another, empty one."""
     prefix = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(folder)]
-    return prefix if os.geteuid() == 0 and subprocess.call([*prefix, "true"]) == 0 else []
+    for command in (prefix, [prefix[0], "--map-root-user", *prefix[1:]]):
+        if subprocess.call([*command, "true"]) == 0:
+            return command
+    pytest.skip("hiding a folder from the workers needs root or user namespaces")
 
 
 def test_workers_need_not_share_a_disk(one_machine, tmp_path):

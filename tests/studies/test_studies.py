@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from fedflower.analysis.stability import drift
 from fedflower.base.errors import InputError
 from fedflower.config import Config
+from fedflower.report.comparison import compare_runs
 from fedflower.runs.folder import kept_model_file, set_status
 from fedflower.runs.reader import load_run
 from fedflower.studies.grid import read_sweep
@@ -17,9 +18,9 @@ from tests.support.plugins import faulty
 from tests.support.real_flower import SMALL, as_options, bits, fedflower, finished, snapshot
 
 
-def sweep_of(tmp_path, text):
+def sweep_of(tmp_path, text, overrides=None):
     (tmp_path / "sweep.toml").write_text(text)
-    return read_sweep(tmp_path / "sweep.toml")
+    return read_sweep(tmp_path / "sweep.toml", overrides)
 
 
 def test_compare_pairs_each_graph_with_fedavg_at_one_and_two_times_its_bandwidth():
@@ -46,6 +47,7 @@ def test_combinations_that_mean_the_same_run_merge(tmp_path):
         ("[axes]\nseed = 3", "the axis seed must be a list"),
         ("[axes]\nsead = [1]", "Did you mean 'seed'"),
         ('[axes]\nseed = [1, "two"]', "seed = 'two'"),
+        ('baseline = "Our"\n[axes]\narm = [{ name = "Ours" }]', "must be the name of an arm.*Did you mean 'Ours'"),
         ('[axes]\noutput-dir = ["a"]', "cannot be an axis"),
         (f"[axes]\nseed = {list(range(50))}\nbatch-size = {list(range(1, 51))}", "2,500 runs, and the limit is 2,000"),
     ],
@@ -129,3 +131,31 @@ def test_twins_part_when_the_replaced_image_is_first_used(twins):
     assert float(rows["FedAvg-1", "4"]["distance"]) == pytest.approx(np.mean(distances), rel=1e-5)
     assert float(rows["DFedAvg ring", "1"]["client_distance"]) > 0
     assert (folder / "stability.png").exists()
+
+
+IDLE_AXES = {
+    'local-rule = ["plain", "moon"]\nmoon-mu = [1, 5]': 3,
+    'partition = ["iid", "dirichlet"]\ndirichlet-alpha = [0.1, 1]': 3,
+    'strategy = ["fedavg", "gossip"]\nround-timeout = [100, 200]': 2,
+}
+
+
+@pytest.mark.parametrize(("axes", "distinct"), IDLE_AXES.items())
+def test_a_key_without_effect_trains_no_run_twice(flower, tmp_path, axes, distinct):
+    study, folder = sweep_of(tmp_path, f"[axes]\n{axes}", SMALL | {"num-server-rounds": 2, "fraction-train": 1.0}), tmp_path / "study"
+    folder.mkdir()
+    outcomes = flower.run_all(folder / "runs", {name: config.changes() for name, config in study.runs.items()})
+    assert len({bits(finished(outcome).path) for outcome in outcomes.values()}) == len(outcomes) == distinct
+    assert len(compare_runs([finished(outcome) for outcome in outcomes.values()]).groups) == distinct
+
+
+@pytest.mark.slow
+def test_a_sweep_with_all_those_keys_ends_with_a_report_and_its_arms_names(tmp_path):
+    arms = '[{ name = "Ours", local-rule = "moon" }, { name = "Theirs" }]'
+    axes = f'arm = {arms}\nmoon-mu = [1, 5]\nround-timeout = [100, 200]\npartition = ["iid", "dirichlet"]'
+    (tmp_path / "sweep.toml").write_text(f'baseline = "theirs"\n[axes]\n{axes}\ndirichlet-alpha = [0.1, 1]')
+    done = fedflower("sweep", "sweep.toml", "--out", "study", *as_options(SMALL), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len({bits(run) for run in (tmp_path / "study" / "runs").iterdir()}) == 9
+    assert "9 runs, 0 finished" in done.stderr and "differ only in round-timeout" in done.stderr
+    assert "Ours, moon-mu 5.0 against Theirs (partition iid)" in (tmp_path / "study" / "report.html").read_text()

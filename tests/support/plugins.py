@@ -1,5 +1,6 @@
 """Models and rules that tests name as `tests.support.plugins:NAME`."""
 
+import errno
 import json
 import os
 import signal
@@ -10,6 +11,7 @@ from torch import nn
 
 from fedflower.rules import RULES
 from fedflower.runs.checkpoint import Checkpoint
+from fedflower.runs.client_states import ClientStates
 
 
 def perceptron(num_classes):
@@ -41,6 +43,18 @@ def _pause(marker):
         time.sleep(600)
 
 
+def _fill_the_disk_until_gone(marker):
+    """This worker's next write of a client's state fails."""
+    save = ClientStates.save
+
+    def fails_once(*arguments):
+        ClientStates.save = save
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if marker.exists():
+        ClientStates.save = fails_once
+
+
 class Faulty(RULES["moon"]):
     """MOON, so with client state. `rule-options` is JSON: {"faults": {"ROUND/CLIENT": KIND}, "marker": PATH}."""
 
@@ -56,6 +70,8 @@ class Faulty(RULES["moon"]):
             time.sleep(600)
         elif fault == "pause":
             _pause(options["marker"])
+        elif fault == "full-disk":
+            _fill_the_disk_until_gone(Path(options["marker"]))
         elif fault == "die" and not Path(options["marker"]).exists():
             Path(options["marker"]).touch()
             os.kill(os.getpid(), signal.SIGKILL)
