@@ -1,12 +1,8 @@
 """Text that people wrote, and text for people to read."""
 
-import re
 from typing import NamedTuple
 
 _MAX_NAME_LENGTH = 24
-_ASCII_RUN = re.compile(rb"[\t-~]{32,}")
-# A few names say little about their code page, so the commonest one counts double. Otherwise niño becomes nińo.
-_WEIGHTS = {"Windows-1252": 2}
 
 
 class DecodedText(NamedTuple):
@@ -27,14 +23,8 @@ def decode(content: bytes, code_page: str = "") -> DecodedText:
     """The one place where bytes become text. `code_page` takes the place of an estimate."""
     import chardet  # late, since its models take a moment to load
 
-    # chardet weighs only the first 16 kB that it is given, and plain ASCII drowns the letters in doubt. So long
-    # runs of it are cut short, by a multiple of four bytes to keep UTF-16 and UTF-32 in step.
-    evidence = _ASCII_RUN.sub(lambda run: run[0][:4] + run[0][-4 - len(run[0]) % 4 :], content).removesuffix(b"\x1a")
-    found = chardet.detect_all(
-        evidence, ignore_threshold=True, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1
-    )
-    best = max(found, key=lambda one: one["confidence"] * _WEIGHTS.get(one["encoding"] or "", 1))
-    encoding = best["encoding"] or "utf-8"  # None for a binary file, whose reader will refuse it
+    found = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1)
+    encoding = found["encoding"] or "utf-8"  # None for a binary file, whose reader will refuse it
     if code_page and not _is_unicode(encoding) and not _is_unicode(code_page):
         encoding = code_page
     return DecodedText(content.decode(encoding, errors="replace"), encoding)

@@ -31,6 +31,11 @@ def test_presets_are_valid_for_fedflower_and_for_flwr_run(file):
 
 
 SWEEP_SIZES = {
+    "cpu-baselines": 36,
+    "cpu-baselines-tuning": 48,
+    "cpu-compression": 18,
+    "cpu-robustness": 27,
+    "digits-outliers": 75,
     "cpu-bandwidth": 27,
     "cpu-collapse": 12,
     "cpu-participation": 12,

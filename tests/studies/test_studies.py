@@ -142,7 +142,10 @@ IDLE_AXES = {
 
 @pytest.mark.parametrize(("axes", "distinct"), IDLE_AXES.items())
 def test_a_key_without_effect_trains_no_run_twice(flower, tmp_path, axes, distinct):
-    study, folder = sweep_of(tmp_path, f"[axes]\n{axes}", SMALL | {"num-server-rounds": 2, "fraction-train": 1.0}), tmp_path / "study"
+    study, folder = (
+        sweep_of(tmp_path, f"[axes]\n{axes}", SMALL | {"num-server-rounds": 2, "fraction-train": 1.0}),
+        tmp_path / "study",
+    )
     folder.mkdir()
     outcomes = flower.run_all(folder / "runs", {name: config.changes() for name, config in study.runs.items()})
     assert len({bits(finished(outcome).path) for outcome in outcomes.values()}) == len(outcomes) == distinct
