@@ -19,7 +19,7 @@ from .aggregators.base import Weighted
 from .arrays import Layout, Model, defect, from_record, to_record, with_part, without_parts
 from .codecs import Codec, NoCompression
 from .codecs.base import Compressor
-from .exchange import Exchange, Traffic, Update
+from .exchange import EXAMPLES, Exchange, Traffic, Update
 from .fleet import Fleet
 from .mailbox import decoded
 from .memory import Memory
@@ -55,8 +55,8 @@ class RoundStrategy(Strategy, Part):
 
     # Set up again by the constructor, by `restore` or in each round, so no checkpoint holds them.
     _transient: ClassVar[frozenset[str]] = frozenset({
-        "fleet", "store", "layout", "training", "evaluation", "extra_metrics", "aggregator", "compressor", "options",
-        "structure", "bytes_received", "_latest", "_memories", "_unused_parts", "server_optimizer",
+        "fleet", "store", "layout", "training", "evaluation", "extra_metrics", "bytes_received", "_aggregator",
+        "_compressor", "_server_optimizer", "_latest", "_memories", "_unused_parts", "_sends_one_model",
     })  # fmt: skip
 
     layout: Layout
@@ -70,6 +70,7 @@ class RoundStrategy(Strategy, Part):
         self.bytes_received: dict[int, Counter[int]] = {}
         """The bytes that each client got in the last round, by sender."""
         self._latest: ArrayRecord | None = None
+        self._sends_one_model = False
         self.equip()
 
     def __init_subclass__(cls) -> None:
@@ -105,17 +106,21 @@ class RoundStrategy(Strategy, Part):
         server_optimizer: ServerOptimizer | None = None,
     ) -> None:
         """Choose how models meet and travel. Call it before the first round, or before `restore`."""
-        self.aggregator, self.server_optimizer = aggregator or Mean(), server_optimizer or ServerOptimizer()
-        self.compressor = Compressor(codec) if codec and type(codec) is not NoCompression else None
+        self._aggregator, self._server_optimizer = aggregator or Mean(), server_optimizer or ServerOptimizer()
+        self._compressor = Compressor(codec) if codec and type(codec) is not NoCompression else None
         self._memories = {name: Memory(part) for name, part in self.stateful_parts().items()}
         self._memories["strategy"] = Memory(self, self._transient)
         # A gossip client aggregates for itself.
-        self._unused_parts = set() if type(self.aggregator) is Mean or self.uses_graph else {"aggregator"}
-        self._unused_parts |= set() if self.server_optimizer.is_idle else {"server-optimizer"}
+        self._unused_parts = set() if type(self._aggregator) is Mean or self.uses_graph else {"aggregator"}
+        self._unused_parts |= set() if self._server_optimizer.is_idle else {"server-optimizer"}
+
+    @property
+    def is_compressed(self) -> bool:
+        return self._compressor is not None
 
     def stateful_parts(self) -> dict[str, object]:
         """The objects whose attributes are checkpointed with the strategy's own."""
-        return {"aggregator": self.aggregator, "server-optimizer": self.server_optimizer}
+        return {"aggregator": self._aggregator, "server-optimizer": self._server_optimizer}
 
     def further_parts(self, model: Model) -> dict[str, Model]:
         """What travels beside the first model, by name, such as a control variate of zeros."""
@@ -128,13 +133,20 @@ class RoundStrategy(Strategy, Part):
 
     def round_cost(self, model_bytes: int) -> RoundCost:
         """What a round will need, for planning."""
-        clients = len(self.select(1))
+        clients = self._clients_in_a_round()
         return RoundCost(clients, clients, 1.0, 2 * clients * model_bytes, model_bytes)
+
+    def _clients_in_a_round(self) -> int:
+        try:
+            return len(self.select(1))
+        except Exception:  # a subclass may be able to select only once it has begun
+            return self.fleet.num_clients
 
     def select(self, server_round: int) -> list[int]:
         return list(range(self.fleet.num_clients))
 
     def payload(self, server_round: int, clients: list[int]) -> RecordDict:
+        self._sends_one_model = True
         if self.fleet.shares_disk:
             only_row = np.zeros(1, dtype=int), np.ones(1)
             return pack_mixtures([only_row] * len(clients), self.store.current, by_reference=True, shared=True)
@@ -143,19 +155,22 @@ class RoundStrategy(Strategy, Part):
 
     @abstractmethod
     def combine(self, server_round: int, updates: Iterator[Update]) -> Model | None:
-        """Use all updates, call `training.check_quorum()`, store the outcome, and return the model to evaluate."""
+        """Use all updates, call `training.check_quorum()`, store the outcome, and return the model to evaluate.
+
+        Unless a subclass also has a `payload` of its own, the next round trains from that model.
+        """
 
     def aggregate_models(self, replies: Iterable[Weighted]) -> Model | None:
         """Pass (client, model, weight) triples through the run's aggregator. None where no weight is above 0."""
         self._unused_parts.discard("aggregator")
-        return self.aggregator.of_replies(replies, self.layout, self.store)
+        return self._aggregator.of_replies(replies, self.layout, self.store)
 
     def next_model(self, aggregate: Model) -> Model:
         """The aggregate, after the run's server optimizer has had its say."""
         self._unused_parts.discard("server-optimizer")
-        if self.server_optimizer.is_idle:
+        if self._server_optimizer.is_idle:
             return aggregate
-        return self.server_optimizer.step(self.store.current.read(0), aggregate)
+        return self._server_optimizer.step(self.store.current.read(0), aggregate)
 
     def compression_reference(self, client: int) -> Model:
         """The model from which a client's compressed reply is a change: by default, the one that it was sent."""
@@ -198,6 +213,7 @@ class RoundStrategy(Strategy, Part):
         return {
             "store": self.store.flush(),
             "attributes": {name: stored for name, (stored, _) in saved.items()},
+            "last_round": None if type(self).name or not hasattr(self, "training") else self.training.to_json(),
             "unstored": [f"The {name} keeps {item}" for name in saved.keys() - in_charge for item in saved[name][1]],
         }
 
@@ -210,6 +226,8 @@ class RoundStrategy(Strategy, Part):
         arrays = self.store.files[_MEMORY].get(_MEMORY) if _MEMORY in self.store.files else {}
         for name, stored in snapshot.get("attributes", {}).items():
             self._memories[name].load(stored, arrays)
+        if snapshot.get("last_round"):  # a subclass may choose its clients by how they did
+            self.training = Exchange.from_json(self.fleet, snapshot["last_round"])
         self._latest = to_record(self.restored_model(snapshot))
         return self._latest
 
@@ -229,13 +247,12 @@ class RoundStrategy(Strategy, Part):
             self._latest = arrays if whole is model else to_record(whole)
         self.fleet.refresh(grid)
         self.training = Exchange(self.fleet, server_round, MessageType.TRAIN, self._selection(server_round))
-        self.bytes_received = {}
+        self.training.decode, self.bytes_received = self._decode_reply, {}
 
         def measured_payload(clients: list[int]) -> RecordDict:
             content = self.payload(server_round, clients)
-            self.bytes_received |= {
-                client: self.payload_bytes(content, slot, client) for slot, client in enumerate(clients)
-            }
+            for slot, client in enumerate(clients):
+                self.bytes_received.setdefault(client, Counter()).update(self.payload_bytes(content, slot, client))
             return content
 
         return LazyMessages(self.training.messages(config, measured_payload))
@@ -243,29 +260,30 @@ class RoundStrategy(Strategy, Part):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        self.extra_metrics = {}
-        updates = self.training.updates(replies, self.layout, self._decode_reply)
+        updates = self.training.updates(replies, self.layout)
         model = self.combine(server_round, updates)
         for _ in updates:  # those that a subclass left unread have answered all the same
             pass
         self.training.check_quorum()
         self.fleet.round_ended(self.training.failures, self.training.metrics)
         if model is not None:
-            if self._unused_parts:
-                raise RunError(f"{self.label} does not use the run's {min(self._unused_parts)}. Leave that key out.")
             self._latest = to_record(self.layout.conform(model))
-        return self._latest, MetricRecord({**self.training.mean_metrics(), **self.extra_metrics})
+        extra = {name: float(value) for name, value in self.extra_metrics.items()}
+        return self._latest, MetricRecord({**self.training.mean_metrics(), **extra})
 
     def _decode_reply(self, client: int, encoded: Encoded) -> Model:
-        return decoded(encoded, self.compression_reference(client), self.compressor)
+        return decoded(encoded, self.compression_reference(client), self._compressor)
 
-    def _settle_round(self, server_round: int, arrays: ArrayRecord) -> ArrayRecord:
+    def _settle_round(self, server_round: int, arrays: ArrayRecord, has_stored: bool) -> ArrayRecord:
         """Make a round's result the stored model, whichever hook of a subclass had the last word on it."""
+        if self._unused_parts and any(metrics.get(EXAMPLES, 1) for metrics in self.training.metrics.values()):
+            raise RunError(f"{self.label} does not use the run's {min(self._unused_parts)}. Leave that key out.")
         model = self.layout.conform(from_record(arrays))
         if problem := defect(model, self.layout):
             raise RunError(f"Round {server_round}: after {self.label} has combined the replies, there is {problem}.")
         is_single = not (self.uses_graph or self.personalises) and len(self.store.current.checksums) == 1
-        if not is_single or self.store.current.layout != self.layout:
+        # With a payload and a stored model of its own, a subclass returns a model only to have it evaluated.
+        if not is_single or (has_stored and not self._sends_one_model) or self.store.current.layout != self.layout:
             return arrays
         if self.store.current.checksum(model) != self.store.current.checksums[0]:
             self.store_single(server_round, model)
@@ -274,10 +292,10 @@ class RoundStrategy(Strategy, Part):
 
     def _selection(self, server_round: int) -> list[int]:
         chosen = [int(client) for client in self.select(server_round)]
-        if len(set(chosen)) < len(chosen) or not set(chosen) <= set(range(self.fleet.num_clients)):
-            raise RunError(
-                f"{self.label} must select distinct clients below {self.fleet.num_clients}, not {chosen[:20]}."
-            )
+        if not set(chosen) <= set(range(self.fleet.num_clients)):
+            raise RunError(f"{self.label} must select clients below {self.fleet.num_clients}, not {chosen[:20]}.")
+        if self.is_compressed and len(set(chosen)) < len(chosen):
+            raise RunError(f"{self.label} selected a client twice in one round, which compression cannot follow.")
         return chosen
 
     def configure_evaluate(
@@ -328,9 +346,11 @@ class RoundStrategy(Strategy, Part):
         if first_round == 1:
             evaluate_centrally(0)
         for server_round in range(first_round, num_rounds + 1):
+            self.extra_metrics = {}
             messages = self.configure_train(server_round, result.arrays, train_config, grid)
+            stored = self.store.current
             arrays, metrics = self.aggregate_train(server_round, grid.send_and_receive(messages, timeout=timeout))
-            result.arrays = self._settle_round(server_round, arrays or result.arrays)
+            result.arrays = self._settle_round(server_round, arrays or result.arrays, self.store.current is not stored)
             result.train_metrics_clientapp[server_round] = metrics or MetricRecord()
             messages = self.configure_evaluate(server_round, result.arrays, evaluate_config, grid)
             if metrics := self.aggregate_evaluate(server_round, grid.send_and_receive(messages, timeout=timeout)):

@@ -55,7 +55,7 @@ class CyclicTransfer(RoundStrategy):
         return cls(setup.fleet, config.round_timeout or None)
 
     def round_cost(self, model_bytes: int) -> RoundCost:
-        clients = len(self.select(1))
+        clients = self._clients_in_a_round()
         return RoundCost(clients, 1, 1.0, clients * model_bytes, model_bytes)
 
     def payload(self, server_round: int, clients: list[int]) -> RecordDict:

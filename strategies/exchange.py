@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
-from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 
 from .arrays import Layout, Model, defect, from_record, model_bytes
 from .fleet import Fleet
@@ -52,6 +53,8 @@ class Exchange:
         self.relayed_bytes = 0
         self.uploads: dict[int, int] = {}
         """The bytes of each accepted model, as it travelled."""
+        self.decode: Callable[[int, Encoded], Model] | None = None
+        """Reads a client's compressed reply."""
         dropouts = fleet.dropouts(server_round)
         self._reasons = {client: DROPPED_OUT for client in asked if client in dropouts}
         self._batches: dict[str, tuple[int, list[int]]] = {}
@@ -79,17 +82,30 @@ class Exchange:
             self.relayed_bytes += array_bytes(content)
             yield Message(content, node, self.message_type, group_id=group)
 
-    def updates(
-        self, replies: Iterable[Message], layout: Layout, decode: Callable[[int, Encoded], Model] | None = None
-    ) -> Iterator[Update]:
-        """The sound models among the replies, in client order. `decode` reads a client's compressed one."""
+    def to_json(self) -> dict[str, Any]:
+        """How a finished round went."""
+        by_client: dict[str, dict[int, Any]] = {
+            "metrics": self.metrics,
+            "uploads": self.uploads,
+            "_reasons": self._reasons,
+        }
+        return {"round": self.server_round, "asked": self.asked} | {k: list(v.items()) for k, v in by_client.items()}
+
+    @classmethod
+    def from_json(cls, fleet: Fleet, stored: dict[str, Any]) -> Self:
+        exchange = cls(fleet, stored["round"], MessageType.TRAIN, stored["asked"])
+        vars(exchange).update({name: dict(stored[name]) for name in ("metrics", "uploads", "_reasons")})
+        return exchange
+
+    def updates(self, replies: Iterable[Message], layout: Layout) -> Iterator[Update]:
+        """The sound models among the replies, in client order."""
         for clients, content in self._contents(replies):
             file = reply_file(content, self.fleet.store.folder, layout) if self.fleet.shares_disk else None
             for slot, client, metrics in self._slots(clients, content):
                 try:
                     record = content.array_records.get(slot_key("arrays", slot))
-                    if (encoded := encoded_reply(content, slot)) and decode:
-                        model = decode(client, encoded)
+                    if (encoded := encoded_reply(content, slot)) and self.decode:
+                        model = self.decode(client, encoded)
                     else:
                         model = from_record(record) if record is not None else file.read(slot) if file else {}
                     problem = defect(model, layout)
@@ -101,7 +117,7 @@ class Exchange:
                     self._reasons[client] = problem
                     continue
                 self.metrics[client] = metrics
-                self.uploads[client] = model_bytes(encoded.payload if encoded else model)
+                self.uploads[client] = self.uploads.get(client, 0) + model_bytes(encoded.payload if encoded else model)
                 self.fleet.accept(self.server_round, client, model, content, slot)
                 yield Update(client, model, metrics.get(EXAMPLES, 1))
             if file:

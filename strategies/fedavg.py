@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any, ClassVar, Literal, Self
 
+from fedflower.base.errors import InputError
+
 from .arrays import Model
 from .base import RoundStrategy
 from .exchange import Update
@@ -39,10 +41,15 @@ class SamplingStrategy(RoundStrategy):
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         settings = {name: getattr(config, name) for name in (key.replace("-", "_") for key in cls.constructor_keys)}
         strategy = cls(setup.fleet, **{name: v for name, v in settings.items() if takes_any or name in parameters})
-        # What the run records must be what it does, whatever the constructor of a subclass has passed on.
-        strategy.sample_size = sample_size(config.num_clients, config.fraction_train, config.clients_per_round)
-        for name in settings.keys() & vars(strategy).keys() - parameters.keys() if not takes_any else ():
-            setattr(strategy, name, settings[name])
+        # What the constructor has not passed on comes from the config, unless it has made a choice of its own.
+        unchosen = inspect.signature(FedAvg).parameters
+        if strategy.sample_size == config.num_clients:
+            strategy.sample_size = sample_size(config.num_clients, config.fraction_train, config.clients_per_round)
+        for name in settings.keys() & vars(strategy).keys() & unchosen.keys():
+            if getattr(strategy, name) == unchosen[name].default:
+                setattr(strategy, name, settings[name])
+            elif getattr(strategy, name) != settings[name] and name.replace("_", "-") in config.changes():
+                raise InputError(f"{cls.label} sets {name} itself. Leave that key out.")
         return strategy
 
     def select(self, server_round: int) -> list[int]:

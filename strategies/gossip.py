@@ -9,6 +9,7 @@ A client that misses a round keeps its last model. In the next round its neighbo
 add its weight to their own, so every row still sums to 1.
 """
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
@@ -16,7 +17,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
-from fedflower.base.errors import InputError
+from fedflower.base.errors import InputError, RunError
 
 from .aggregators import Mean
 from .arrays import Average, Model, squared_distance, without_parts
@@ -28,6 +29,7 @@ from .fleet import Fleet
 from .graph import Graph
 from .messages import SERVER, Encoded, Mixture, has_neighbours, mixture_of, pack_mixtures, record_bytes
 from .traits import RoundCost, Setup
+from .turn import Turn
 
 # With a codec, leaving a neighbour out costs a resynchronisation, so a short absence is sat out.
 _PATIENCE_WITH_CODEC = 3
@@ -40,7 +42,15 @@ class Gossip(RoundStrategy):
     name, label = "gossip", "DFedAvg"
     uses_graph = exact_on_fast_path = True
     config_keys: ClassVar[tuple[str, ...] | None] = ()
-    _transient = RoundStrategy._transient | {"topology", "_change_relay", "_stale", "_rows", "_changes", "_degrees"}
+    _transient = RoundStrategy._transient | {
+        "topology",
+        "_first_topology",
+        "_change_relay",
+        "_stale",
+        "_rows",
+        "_changes",
+        "_degrees",
+    }
 
     def __init__(self, topology: Graph, fleet: Fleet | None = None) -> None:
         self._change_relay = ChangeRelay()
@@ -50,6 +60,7 @@ class Gossip(RoundStrategy):
         if getattr(topology, "directed", False) and not self.directed:
             raise ValueError("The rows of a directed graph do not sum to 1, so only push-sum can mix over it.")
         self.topology = topology
+        self._first_topology = topology
         self._rounds_missed: dict[int, int] = {}
         """For the clients that missed the last round, how many they have missed in a row."""
         self._stale = np.zeros(topology.num_clients, dtype=bool)
@@ -73,6 +84,11 @@ class Gossip(RoundStrategy):
                 f"Under gossip, aggregator = {config.aggregator} needs each neighbour's model, and with compression a "
                 "client keeps only their sum. Choose one of the two."
             )
+        if config.gossip_steps > 1 and config.aggregator != Mean.name:
+            raise InputError(
+                f"Several mixing steps are taken as one weighted mean, which aggregator = {config.aggregator} is not. "
+                "Set gossip-steps = 1."
+            )
 
     @classmethod
     def from_config(cls, config: Any, setup: Setup) -> Self:
@@ -82,13 +98,26 @@ class Gossip(RoundStrategy):
                 f"topology = {config.topology} changes a client's neighbours in each step, so they would always need "
                 "whole models. Choose a fixed graph, or compression = none."
             )
+        if "fleet" in inspect.signature(cls).parameters:
+            return cls(setup.topology, fleet=setup.fleet)
         return cls(setup.topology, setup.fleet)
+
+    @property
+    def mixes_plainly(self) -> bool:
+        """Whether a client is sent the whole models of its row of the graph, and starts from their aggregate."""
+        kind = type(self)
+        is_stock = (kind.mixing_row, kind.payload, self.client_turn.start) == (
+            Gossip.mixing_row,
+            Gossip.payload,
+            Turn.start,
+        )
+        return is_stock and not self.is_compressed and self.topology is self._first_topology
 
     def stateful_parts(self) -> dict[str, object]:
         return {"relay": self._change_relay}
 
     def round_cost(self, model_bytes: int) -> RoundCost:
-        clients, degrees = len(self.select(1)), self.topology.step_degrees(1)
+        clients, degrees = self._clients_in_a_round(), self.topology.step_degrees(1)
         traffic, stored = clients * float(degrees.mean()) * model_bytes, self.fleet.num_clients * model_bytes
         return RoundCost(clients, clients, float(degrees.mean()), traffic, stored, 1 + int(degrees.max()))
 
@@ -97,6 +126,7 @@ class Gossip(RoundStrategy):
 
     def begin(self, model: Model) -> None:
         super().begin(model)
+        self._first_topology = self.topology
         self._stale[:], self._rounds_missed = False, {}
 
     def mixing_row(self, client: int, server_round: int) -> Mixture:
@@ -110,17 +140,17 @@ class Gossip(RoundStrategy):
 
     def is_left_out(self, sources: np.ndarray) -> np.ndarray:
         """Which of these clients have a model that is too old to mix."""
-        if self.compressor is None:
+        if self._compressor is None:
             return self._stale[sources]
         return np.array(
             [self._rounds_missed.get(source, 0) >= _PATIENCE_WITH_CODEC for source in sources.tolist()], dtype=bool
         )
 
     def payload(self, server_round: int, clients: list[int]) -> RecordDict:
-        if self._all_alike and not self.compressor:
+        if self._all_alike and not self._compressor:
             return super().payload(server_round, clients)
         rows = {client: self._mixture(client, server_round) for client in clients}
-        if not self.compressor:
+        if not self._compressor:
             return pack_mixtures(list(rows.values()), self.store.current, self.fleet.shares_disk)
         self._rows |= rows
         first = (lambda: RoundStrategy.payload(self, server_round, clients)) if self._all_alike else None
@@ -166,18 +196,20 @@ class Gossip(RoundStrategy):
         if uploads := self.training.uploads:
             absent = (client for client in range(self.fleet.num_clients) if client not in uploads)
             self._rounds_missed = {client: self._rounds_missed.get(client, 0) + 1 for client in absent}
-            if self.compressor:
+            if self._compressor:
                 self.store.files[RELAY] = self._changes
                 self._change_relay.round_ended({client: self._rows[client] for client in uploads}, dict(uploads))
         return outcome
 
     def payload_bytes(self, content: RecordDict, slot: int, client: int) -> Counter[int]:
         size, server_round = self.layout.nbytes, self.training.server_round
-        if self.compressor:
+        if self._compressor:
             return self._change_relay.downloads(content, slot, size)
         further = Counter({SERVER: record_bytes(content, slot) - size * (mixture_of(content, slot) is None)})
+        if not (row := mixture_of(content, slot) if has_neighbours(content, slot) else None) and not self._all_alike:
+            return further + Counter({SERVER: 2 * size})  # the server's own model, and the upload that it needed
         usual = Gossip.mixing_row(self, client, server_round)
-        sources, _ = (mixture_of(content, slot) if has_neighbours(content, slot) else None) or usual
+        sources, _ = row or self._mixture(client, server_round)
         if np.array_equal(sources, usual[0]) and not self.directed:
             # Peers would take the steps of multi-gossip one by one, and would not know who is missing.
             return further + Counter({_EITHER_NEIGHBOUR: int(self._step_degrees(server_round)[client]) * size})
@@ -193,9 +225,13 @@ class Gossip(RoundStrategy):
         return Traffic(per_client, max(moved, default=0), sent[SERVER], sent.total(), sum(uploads.values()))
 
     def snapshot(self) -> dict[str, Any]:
-        return {**super().snapshot(), "stale": np.flatnonzero(self._stale).tolist()}
+        snapshot = super().snapshot()
+        if self.topology is not self._first_topology and type(self).snapshot is Gossip.snapshot:
+            snapshot["unstored"].append("The strategy has replaced `topology` by another graph")
+        return {**snapshot, "stale": np.flatnonzero(self._stale).tolist()}
 
     def restored_model(self, snapshot: dict[str, Any]) -> Model:
+        self._first_topology = self.topology
         self._stale[:] = False
         self._stale[snapshot["stale"]] = True
         average = Average()
@@ -210,6 +246,8 @@ class Gossip(RoundStrategy):
 
     def _mixture(self, client: int, server_round: int) -> Mixture:
         sources, weights = self.mixing_row(client, server_round)
+        if not self.directed and abs((total := float(np.sum(weights))) - 1) > 1e-5:
+            raise RunError(f"The weights in {self.label}'s mixing row of client {client} sum to {total:.6g}, not 1.")
         return np.asarray(sources, dtype=np.int64), np.asarray(weights, dtype=np.float64)
 
     def _step_degrees(self, server_round: int) -> np.ndarray:

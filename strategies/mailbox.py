@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from flwr.app import RecordDict
 
+from fedflower.base.errors import InputError
+
 from .aggregators import Aggregator, Mean
 from .arrays import Layout, Model, checksum, is_float, part_of, with_part
 from .codecs.base import Compressor, change_between, changed
@@ -27,6 +29,7 @@ class Mailbox:
     cache: SumCache | None = None
     handed_on: Model | None = None
     """In a chain, the model of the client before."""
+    has_aggregated: bool = False
 
     def neighbours(self) -> Models:
         return received_models(self.content, self.slot, self.cache)
@@ -36,6 +39,7 @@ class Mailbox:
             return self.handed_on
         if not has_neighbours(self.content, self.slot):
             return starting_model(self.content, self.slot)
+        self.has_aggregated = True
         memory, arrays = Memory(self.aggregator), part_of(self.state, "aggregator")
         if arrays:
             memory.load(json.loads(arrays["attributes"].tobytes()), arrays)
@@ -50,6 +54,8 @@ class Mailbox:
 
     def send(self, model: Model, rng: np.random.Generator) -> Model | Encoded:
         """With a codec, this is error feedback (Karimireddy et al. 2019): what it loses is added to the next change."""
+        if type(self.aggregator) is not Mean and not self.has_aggregated:
+            raise InputError("the strategy does not use the run's aggregator, so leave that key out")
         if self.compressor is None:
             return model
         reference, lost = starting_model(self.content, self.slot), part_of(self.state, "lost")

@@ -1,6 +1,10 @@
 """What strategies, aggregators, codecs and server optimizers have in common."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -8,6 +12,8 @@ import numpy as np
 
 Span = tuple[str, slice]
 """An array's name, and a slice of the flattened array."""
+
+_MUTABLE = (dict, list, set, deque, np.ndarray, np.random.Generator)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,19 @@ class Structure:
         return np.concatenate([self.dormant, np.arange(self.statistics.start, self.statistics.stop)]).astype(np.int64)
 
 
+_under_construction: ContextVar[dict[str, Any] | None] = ContextVar("under_construction", default=None)
+
+
+@contextmanager
+def building(options: str, structure: Structure) -> Iterator[None]:
+    """Parts that are made in here have these from the start, so that their constructors can read them."""
+    token = _under_construction.set({"options": options, "structure": structure})
+    try:
+        yield
+    finally:
+        _under_construction.reset(token)
+
+
 class Part:
     """One replaceable step of a round."""
 
@@ -44,6 +63,15 @@ class Part:
     options: str = ""
     """The free text of `strategy-options`, `aggregator-options` or `compression-options`."""
     structure = Structure()
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Self:
+        part = super().__new__(cls)
+        # State in a class's own dict or list would leak from one run into the next, and miss the checkpoint.
+        for name in dir(cls):
+            if not name.startswith("__") and isinstance(value := getattr(cls, name, None), _MUTABLE):
+                setattr(part, name, deepcopy(value))
+        vars(part).update(_under_construction.get() or {})
+        return part
 
     def __init_subclass__(cls) -> None:
         # What is true of a parent need not be true of its child, so these are never inherited.

@@ -21,7 +21,7 @@ from .gossip import Gossip
 from .gradient_tracking import GradientTracking
 from .mailbox import Mailbox
 from .messages import has_neighbours, slot_key
-from .part import Configurable, Part, Structure
+from .part import Configurable, Part, Structure, building
 from .pfedla import PFedLA
 from .push_sum import PushSum
 from .scaffold import Scaffold
@@ -80,8 +80,10 @@ def open_mailbox(config: Any, structure: Structure, content: RecordDict, slot: i
 
 
 def build_strategy(config: Any, setup: Setup) -> RoundStrategy:
-    strategy = strategy_class(config.strategy).from_config(config, setup)
-    strategy.options, strategy.structure = config.strategy_options, setup.structure
+    with building(config.strategy_options, setup.structure):
+        strategy = strategy_class(config.strategy).from_config(config, setup)
+    if strategy.fleet is not setup.fleet:
+        raise InputError(f"The constructor of {strategy.label} must take a `fleet`, and pass it on to its parent's.")
     optimizer = _built(
         server_optimizer_class(config.server_optimizer), config, config.strategy_options, setup.structure
     )
@@ -95,9 +97,8 @@ def build_strategy(config: Any, setup: Setup) -> RoundStrategy:
 
 
 def _built(kind: type[Built], config: Any, options: str, structure: Structure) -> Built:
-    part = kind.from_config(config)
-    part.options, part.structure = options, structure
-    return part
+    with building(options, structure):
+        return kind.from_config(config)
 
 
 def _class_of(key: str, name: str, built_in: Mapping[str, type[AnyPart]], base: Any) -> type[AnyPart]:

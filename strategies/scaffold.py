@@ -12,6 +12,7 @@ import numpy as np
 
 from fedflower.base.errors import InputError
 
+from .aggregators import Mean
 from .arrays import Model, float_zeros, part_of, with_part
 from .exchange import Update
 from .fedavg import FedAvg
@@ -49,6 +50,8 @@ class Scaffold(FedAvg):
     @classmethod
     def check(cls, config: Any) -> None:
         require_plain_sgd(cls.label, config)
+        if config.aggregator != Mean.name:
+            raise InputError(f"{cls.label}'s control variate must be the mean of the clients'. Set aggregator = mean.")
         if config.weighting != "uniform":
             raise InputError(f"{cls.label}'s control variate is a uniform mean. Set weighting = uniform.")
 

@@ -1,19 +1,16 @@
 """Name a class or function of the caller's so that the server and the workers, which are other processes, find it."""
 
 import inspect
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from fedflower.base import scripts
 from fedflower.base.errors import InputError
 from fedflower.base.plugins import load_object
 from fedflower.config import KEYS
-
-_PLAIN = (bool, int, float, str, bytes, tuple, list, dict, set, type(None), Path, np.ndarray, np.generic)
 
 
 def spec_of(key: str, code: Callable[..., Any]) -> str:
@@ -64,8 +61,18 @@ def _check_definition(key: str, spec: str, code: Any, script: Path) -> None:
             )
 
 
-def _plain_values(value: object) -> str:
+def _plain_values(value: Any, depth: int = 5) -> object:
+    """What can be compared of two objects that two executions of one statement have made."""
+    if inspect.isroutine(value) or inspect.ismodule(value) or not depth:
+        return None
     if inspect.isclass(value):
-        return repr({name: item for name, item in vars(value).items() if isinstance(item, _PLAIN) and name[0] != "_"})
-    text = repr(value.tolist() if isinstance(value, np.ndarray) else value)
-    return text if isinstance(value, _PLAIN) and " at 0x" not in text and "<class" not in text else ""
+        value = {name: item for name, item in vars(value).items() if name[0] != "_"}
+    elif hasattr(value, "tolist"):
+        return repr(value.tolist())
+    elif hasattr(value, "__dict__") and not isinstance(value, Mapping | Path):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {repr(key): _plain_values(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_values(item, depth - 1) for item in value]
+    return re.sub(r" at 0x\w+|<class .*?>", "", repr(value))

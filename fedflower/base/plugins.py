@@ -60,26 +60,28 @@ def loaded_hash(spec: str) -> str:
 
 
 def source_files(spec: str) -> dict[str, Path]:
-    """By path below their common folder. An installed plug-in is followed only within its own package."""
-    module = spec.rpartition(":")[0]
-    if script := _script_of(spec):
-        root, module = script.parent, script.stem
-    elif (root := _root_of(module.partition(".")[0])) is None:  # type: ignore[assignment]
-        return {}
-    files: dict[str, Path] = {}
-    waiting = [module]
+    """By their paths as modules. Installed code is followed only within the plug-in's own package."""
+    module, _, attribute = spec.rpartition(":")
+    script = _script_of(spec)
+    files: dict[str, Path] = {script.name: script} if script else {}
+    waiting = _imported_by(scripts.definitions_source(script, attribute), "") if script else [module]
     while waiting:
-        parts = waiting.pop().split(".")
-        if parts[0] != module.partition(".")[0] and (is_installed(root) or parts[0] == "fedflower"):
+        top, *inner = parts = waiting.pop().split(".")
+        is_own = not script and top == module.partition(".")[0]
+        if not is_own and (top == "fedflower" or top in sys.stdlib_module_names):
             continue
-        stem = root.joinpath(*parts)
-        file = next((f for f in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")) if f.is_file()), None)
-        file = script if script and not files else file
-        if file and (name := file.relative_to(root).as_posix()) not in files:
+        root = script.parent if script and _module_file(script.parent / top) else _root_of(top)
+        if root is None or (is_installed(root) and not is_own):
+            continue
+        waiting += [".".join(parts[:-1])] if inner and top != "fedflower" else []
+        if (file := _module_file(root.joinpath(*parts))) and (name := file.relative_to(root).as_posix()) not in files:
             files[name] = file
-            source = scripts.definitions_source(file, spec.rpartition(":")[2]) if file == script else file.read_bytes()
-            waiting += _imported_by(source, ".".join(file.relative_to(root).parent.parts))
+            waiting += _imported_by(file.read_bytes(), ".".join(file.relative_to(root).parent.parts))
     return files
+
+
+def _module_file(stem: Path) -> Path | None:
+    return next((file for file in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")) if file.is_file()), None)
 
 
 def is_installed(path: Path) -> bool:
@@ -100,7 +102,10 @@ def _extend_search_path() -> None:
 
 def _root_of(top_module: str) -> Path | None:
     _extend_search_path()
-    found = importlib.util.find_spec(top_module) if top_module != "__main__" else None
+    try:
+        found = importlib.util.find_spec(top_module)
+    except ValueError:  # a module without a file, as the running script is
+        return None
     places = found and (found.submodule_search_locations or [found.origin or ""])
     return next((Path(place).parent for place in places or () if place), None)
 

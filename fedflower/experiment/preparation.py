@@ -114,7 +114,7 @@ class Experiment:
 
     @property
     def is_compressed(self) -> bool:
-        return self._trial_strategy.compressor is not None
+        return self._trial_strategy.is_compressed
 
     @property
     def state_bytes(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fedflower.base.errors import InputError
-from fedflower.report.groups import METHOD, Group
+from fedflower.report.groups import METHOD, Group, task_axes, varying_keys
 from fedflower.report.verdict import finding_of, judge
 
 UNEVEN = 1.25
@@ -44,23 +44,24 @@ class Duel:
 def find_duels(groups: Sequence[Group], name: str) -> list[Duel]:
     """`name` is a whole label, or a method, which then meets the others within each task."""
     wanted, scored = " ".join(name.split()).casefold(), [group for group in groups if group.accuracy()]
-    for names_of in (
-        lambda group: [group.traits[METHOD]],
-        lambda group: [group.label],
-        lambda group: [str(group.method), group.method.at_any_reach],
-    ):
-        if baselines := [group for group in scored if wanted in map(str.casefold, names_of(group))]:
-            break
-    else:
+    by_name = [g for g in scored if wanted in (g.traits[METHOD].casefold(), g.arm.casefold())]
+    by_label = [] if by_name else [g for g in scored if wanted == g.label.casefold()]
+    baselines = by_name or by_label or [g for g in scored if wanted == g.method.at_any_reach.casefold()]
+    if not baselines:
         labels = "; ".join(group.label for group in scored)
         raise InputError(f"The baseline {name!r} is none of the finished settings: {labels:.2000}.")
-    is_one_setting = len(baselines) == 1
+    axes = task_axes(groups) | set(varying_keys([group.settings for group in baselines]))
+
+    def share_a_task(rival: Group, baseline: Group) -> bool:
+        keys = axes & rival.settings.keys() & baseline.settings.keys()
+        return all(rival.settings[key] == baseline.settings[key] for key in keys) and rival.has_task_of(baseline)
+
     return [
         Duel(rival, baseline)
         for baseline in baselines
         for rival in scored
         if rival not in baselines and _test_images(rival) == _test_images(baseline)
-        if is_one_setting or rival.has_task_of(baseline)
+        if by_label or share_a_task(rival, baseline)
     ]
 
 

@@ -15,10 +15,10 @@ from fedflower.report.method_names import MethodName, arm_name, method_name, sho
 from fedflower.report.settings import MODE_KEYS, Settings, settings_of
 from fedflower.report.spread import Spread
 from fedflower.runs.reader import Run
-from fedflower.strategies import Traits
+from fedflower.strategies import STRATEGIES, Traits
 from fedflower.topologies import KINDS, Topology
 
-METHOD = "method"
+METHOD, ARM = "method", "arm"
 _WORDING = {"num-clients": "{} clients", "num-server-rounds": "{} rounds", "model": "{}", "fault": "{}"}
 # Methods are tuned one by one, so these keys often differ between them. A table gives what the labels leave out.
 _TUNED_KEYS = keys_where(lambda key: key.owner in ("optimizer", "rule", "strategy", "exchange"))
@@ -83,7 +83,7 @@ class Group:
 
     def has_task_of(self, other: "Group") -> bool:
         """Whether the labels agree in all that both name beside the method."""
-        return all(text == other.traits.get(key, text) for key, text in self.traits.items() if key != METHOD)
+        return all(text == other.traits.get(key, text) for key, text in self.traits.items() if key not in (METHOD, ARM))
 
     def accuracy(self, which: str = "final", metric: str = "test_accuracy") -> Spread | None:
         values = tuple(scores[which] for run in self.runs if (scores := run.accuracy(metric)))
@@ -118,15 +118,21 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     ]
     varying = varying_keys(every)
     within_methods = _varying_within(unlabelled, lambda group: (group.settings["model"], group.arm or group.method))
-    within_arms = _varying_within(unlabelled, lambda group: group.arm or group)
+    within_arms = _varying_within([group for group in unlabelled if group.arm], lambda group: group.arm)
+    axes = task_axes(unlabelled)
+    # Names that each stand for several methods are names of tasks.
+    names_methods = all(len({group.method for group in same}) == 1 for same in bucket(unlabelled, lambda g: g.arm or g))
     groups, labels = [], Counter[tuple[str, ...]]()
     for group in unlabelled:
         check_distinct_seeds(group.runs)
-        traits = {METHOD: group.arm or str(group.method)}
-        if group.arm:
-            shown = within_arms - {"topology-data"}
-        else:
+        if not group.arm:
+            traits = {METHOD: str(group.method)}
             shown = (set(varying) - set(_TUNED_KEYS) | within_methods) - group.method.covered
+        elif names_methods:
+            traits, shown = {METHOD: group.arm}, (within_arms | axes) - {"topology-data"}
+        else:
+            traits = {METHOD: str(group.method), ARM: group.arm}
+            shown = _varying_within(unlabelled, lambda g: (g.arm, g.method)) - group.method.covered
         for key in (key for key in varying if key in shown and key in group.settings):
             if key != "local-steps" or group.settings[key]:
                 traits[key] = _WORDING.get(key, key + " {}").format(short(group.settings[key]))
@@ -135,6 +141,11 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
             traits[METHOD] += f" ({labels[label]})"
         groups.append(replace(group, traits=traits))
     return groups
+
+
+def task_axes(groups: Sequence[Group]) -> set[str]:
+    """The keys of the task that vary within an arm or a method, and so are not what sets one apart."""
+    return _varying_within(groups, lambda group: group.arm or group.method) - set(_TUNED_KEYS) - MODE_KEYS
 
 
 def varying_keys(every: Sequence[Settings]) -> list[str]:
@@ -146,7 +157,11 @@ def _varying_within(groups: Sequence[Group], kind: Callable[[Group], Hashable]) 
 
 
 def _settings(run: Run) -> Settings:
-    return settings_of(run.config, run.traits)
+    settings = settings_of(run.config, run.traits)
+    if "clients-per-round" in settings and run.config.strategy not in STRATEGIES:  # it may select in its own way
+        counts = {len(line.get("clients") or ()) + len(line.get("failed_clients") or ()) for line in run.metrics}
+        settings |= {"clients-per-round": counts.pop()} if len(counts) == 1 else {}
+    return settings
 
 
 def _order(settings: Settings, mode: Traits) -> tuple[Any, ...]:

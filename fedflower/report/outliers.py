@@ -29,6 +29,7 @@ class _Sign:
 _SIGNS = {
     "received_loss": _Sign("the model that it receives has {:.1f} times the usual loss on its images", True, 2.0, 0.1),
     "update_length": _Sign("its updates are {:.1f} times as long as usual", True, 2.5, 0.1),
+    "change_length": _Sign("its model moves {:.1f} times as far as usual", True, 2.5, 0.1),
     "update_direction": _Sign(
         "its updates undo the model's progress (cosine {:.2f} below the usual)", False, 0.2, 0.03
     ),
@@ -52,7 +53,12 @@ class Outlier:
 
 def outliers_of(run: Run) -> list[Outlier]:
     """Each with its strongest sign. Empty for a run that recorded no signals."""
-    found = sorted((each for name in _SIGNS for each in _by_sign(run, name)), key=lambda each: each.deviations)
+    by_sign = {name: list(_by_sign(run, name)) for name in _SIGNS}
+    # Under gossip, a wild model spoils what its neighbours receive, and moves their models too.
+    by_sign["change_length"] = sorted(by_sign["change_length"], key=lambda each: each.deviations)[-1:]
+    if run.traits.uses_graph and (by_sign["update_length"] or by_sign["change_length"]):
+        del by_sign["received_loss"]
+    found = sorted((each for outliers in by_sign.values() for each in outliers), key=lambda each: each.deviations)
     return sorted({each.client: each for each in found}.values(), key=lambda each: each.client)
 
 
@@ -82,7 +88,7 @@ def _excess(signals: dict[str, list[float]], name: str) -> list[float]:
     """How far each client lies beyond the round's median, on the side that is suspect."""
     values = np.log(np.maximum(signals[name], 1e-12)) if _SIGNS[name].is_ratio else -np.array(signals[name])
     excess = values - np.median(values)
-    if name == "update_length":  # a site with more images takes more steps
+    if name.endswith("length"):  # a site with more images takes more steps
         sizes = np.log(np.maximum(signals["images"], 1))
         excess -= np.maximum(0, sizes - np.median(sizes))
     return list(excess)

@@ -22,6 +22,7 @@ from fedflower.config.files import (
 from fedflower.config.reference import read_where
 from fedflower.experiment.graphs import topology_of
 from fedflower.runs.checkpoint import checksum
+from fedflower.runs.plugin_hashes import plugin_specs
 from fedflower.strategies import Traits
 from fedflower.theory import matched_clients
 
@@ -57,6 +58,8 @@ def read_sweep(source: str | Path, overrides: Mapping[str, Any] | None = None) -
         base = file.parent / str(base)
     fixed = {**read_values(None if base is None else str(base)), **resolve_paths(content, file.parent)}
     lists = [_axis(file, name, values) for name, values in canonical_table(axes, file).items()]
+    if sum(any(_ARM_NAME in point for point in axis) for axis in lists) > 1:
+        raise InputError(f"{file} has names on two axes. Name the arms of one, and the report labels the others.")
     runs, arm_names = _expand(fixed, lists, overrides)
     arms = {name.casefold(): name for name in arm_names.values()}
     if baseline and baseline.casefold() not in arms:
@@ -64,7 +67,7 @@ def read_sweep(source: str | Path, overrides: Mapping[str, Any] | None = None) -
             f"{file}: baseline = {baseline!r} must be the name of an arm, as in {{ name = {baseline!r}, ... }}."
             + did_you_mean(baseline, list(arms.values()))
         )
-    notes = _notes_on_idle_axes(lists, runs, overrides or {})
+    notes = _notes_on_idle_keys(lists, runs, overrides or {}, content)
     return Study(str(title), runs, notes, arm_names, arms.get(baseline.casefold(), ""))
 
 
@@ -104,15 +107,18 @@ def identity_of(config: Config, traits: Traits | None = None) -> str:
     return checksum(config.deciding_settings(traits))
 
 
-def _notes_on_idle_axes(
-    axes: Sequence[Axis], runs: Mapping[str, Config], overrides: Mapping[str, Any]
+def _notes_on_idle_keys(
+    axes: Sequence[Axis], runs: Mapping[str, Config], overrides: Mapping[str, Any], shared: Mapping[str, Any]
 ) -> tuple[str, ...]:
     read = {key for config in runs.values() for key in KEYS.keys() - config.unread_keys()}
     varied = (
         key for axis in axes if len(axis) > 1 for point in axis for key in point if key not in (*overrides, _ARM_NAME)
     )
     notes = []
-    for key in dict.fromkeys(varied):
+    stated = (
+        key for key in map(canonical_key, {**shared, **overrides}) if key in KEYS and KEYS[key].role.changes_result
+    )
+    for key in dict.fromkeys([*varied, *stated]):
         if not KEYS[key].role.changes_result:
             notes.append(f"Runs that differ only in {key} train alike, so they run once, with its first value.")
         elif key not in read:
@@ -142,6 +148,11 @@ def _resolved(values: dict[str, Any]) -> Config:
         count = int(matched[1]) * matched_clients(topology_of(graph), graph.num_clients)
         values["clients-per-round"] = min(count, graph.num_clients)
     config = Config.parse(values)
+    if plugin_specs(config):  # the user's code may read any key, though it has not said so
+        has_server = "server-optimizer" not in config.unread_keys()
+        return (
+            config if has_server else config.replace(server_optimizer=Config().server_optimizer, server_learning_rate=0)
+        )
     return config.replace(**{key: KEYS[key].default for key in config.unread_keys()})
 
 

@@ -18,7 +18,7 @@ CASES = [
     *({"server-optimizer": name, "server-momentum": 0.5} for name in SERVER_OPTIMIZERS if name != "none"),
     *({"strategy": name, "compression": "int8"} for name in ("scaffold", "gradient-tracking", "pfedla")),
     *({"strategy": f"tests.support.subclasses:{name}"} for name in ("SlowMomentum", "FlowerStyle", "Choosy")),
-    {"strategy": "scaffold", "aggregator": "median", "server-optimizer": "momentum", "server-momentum": 0.3},
+    {"strategy": "scaffold", "server-optimizer": "momentum", "server-momentum": 0.3},
     {"strategy": "push-sum", "topology": "star"},
     {"strategy": "gossip", "aggregator": "tests.support.subclasses:Smoothed"},
     {"strategy": "gossip", "local-steps": 7, "local-rule": "moon", "checkpoint-every": 2},

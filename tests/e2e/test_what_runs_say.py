@@ -67,15 +67,24 @@ def test_a_personalised_model_is_scored_on_its_own_sites_test_images(flower, tmp
 
 
 @pytest.mark.parametrize(
-    ("strategy", "fault"),
+    ("strategy", "fault", "part"),
     [
-        ("fedavg", "wrong-labels"),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("gossip", "sign-flip"), ("fedavg", "noise")]),
+        ("fedavg", "wrong-labels", {}),
+        pytest.param("gossip", "sign-flip", {}, marks=pytest.mark.slow),
+        pytest.param("gossip", "noise", {"compression": "top-k"}, marks=pytest.mark.slow),
+        pytest.param("gossip", "noise", {"aggregator": "median"}, marks=pytest.mark.slow),
     ],
 )
-def test_a_bad_site_is_named_and_no_other(flower, tmp_path, strategy, fault):
+def test_a_bad_site_is_named_and_no_other(flower, tmp_path, strategy, fault, part):
     settings = {"num-clients": 12, "fraction-train": 1.0, "partition": "iid", "num-server-rounds": 12, "eval-every": 0}
-    settings |= {"local-epochs": 1, "batch-size": 20, "report": False, "strategy": strategy}
+    settings |= {
+        "local-epochs": 1,
+        "batch-size": 20,
+        "report": False,
+        "strategy": strategy,
+        **part,
+        "topology": "ring",
+    }
     run, summary = run_one(flower, tmp_path, settings | {"faulty-clients": "7", "fault": fault})
     assert [outlier.client for outlier in outliers_of(run)] == [7]
     assert "Client 7 stood out" in summary

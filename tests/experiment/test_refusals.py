@@ -15,6 +15,8 @@ from tests.support.experiments import prepare
         ({"strategy": "cyclic", "aggregator": "median"}, "no models meet"),
         ({"strategy": "cyclic", "compression": "sign"}, "no recent model"),
         ({"strategy": "pfedla", "aggregator": "krum"}, "takes no aggregator"),
+        ({"strategy": "scaffold", "aggregator": "median"}, "mean of the clients'"),
+        ({"strategy": "gossip", "aggregator": "median", "gossip-steps": 2}, "Set gossip-steps = 1"),
         ({"strategy": "scaffold", "momentum": 0.9}, "plain SGD"),
         ({"strategy": "gradient-tracking", "optimizer": "adamw"}, "plain SGD"),
         ({"strategy": "gradient-tracking", "aggregator": "median"}, "aggregator = mean"),

@@ -107,3 +107,30 @@ def test_a_long_update_names_a_site_unless_its_size_explains_it(tmp_path):
     assert (outlier.client, outlier.certainty, outlier.turns_beyond, outlier.turns) == (2, "very likely", 6, 6)
     assert f"{lengths[2] / np.median(lengths):.1f} times as long" in outlier.reason
     assert "Client north stood out" in compare_runs([load_run(run.path)]).notes[0]
+
+
+def study(folder, runs, baseline=""):
+    """`runs` has pairs of an arm's name and settings."""
+    names = {str(index): name for index, (name, _) in enumerate(runs) if name}
+    stored = [write_run(folder / "runs" / str(index), **settings) for index, (_, settings) in enumerate(runs)]
+    (folder / "study.json").write_text(json.dumps({"names": names, "baseline": baseline}))
+    return compare_runs(stored)
+
+
+def test_a_verdict_never_crosses_tasks(tmp_path):
+    skews = [("Central", ALL), ("", RING), ("", RING | {"dirichlet_alpha": 1.0})]
+    (duel,) = study(tmp_path / "a", skews, "Central").duels
+    assert (duel.baseline.label, duel.rival.config.dirichlet_alpha) == ("Central, dirichlet-alpha 0.1", 0.1)
+    steps = [(name, mode | {"local_steps": n}) for name, mode in skews[:2] for n in (0, 1, 5)]
+    duels = study(tmp_path / "b", steps, "Central").duels
+    assert [(duel.rival.config.local_steps, duel.baseline.config.local_steps) for duel in duels] == [
+        (0, 0),
+        (1, 1),
+        (5, 5),
+    ]
+
+
+def test_names_on_an_axis_of_tasks_leave_the_methods_their_names(tmp_path):
+    runs = [(name, mode | {"dirichlet_alpha": a}) for name, a in [("skewed", 0.1), ("mild", 1)] for mode in (RING, ALL)]
+    labels = [group.label for group in study(tmp_path, runs).groups]
+    assert labels == ["DFedAvg ring, skewed", "FedAvg, skewed", "DFedAvg ring, mild", "FedAvg, mild"]

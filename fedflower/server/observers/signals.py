@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from fedflower.experiment.worker import structure_of
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
-from fedflower.strategies import Model
+from fedflower.strategies import AGGREGATORS, Gossip, Model
+from fedflower.strategies.aggregators import Mean
 
 _BLOCKS, _BLOCK = 128, 32  # a fixed sample of the weights stands for them all
 
@@ -15,13 +17,19 @@ class ClientSignals(Observer):
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
-        structure, first = run.strategy.structure, run.experiment.first_model["weights"]
+        structure, first = structure_of(run.experiment.network), run.experiment.first_model["weights"]
         self._starts = np.unique(np.linspace(0, max(0, len(first) - _BLOCK), _BLOCKS).astype(int))
         self._width = min(_BLOCK, len(first))
         positions = (self._starts[:, None] + np.arange(self._width)).reshape(-1)
         self._is_trained = ~np.isin(positions, structure.untrained_in("weights"))
         self._positions = positions[self._is_trained]
         self._first, self._dtype = first[self._positions].astype(np.float64), first.dtype
+        # The server knows where a gossip client started only if it took the plain mean. Otherwise it measures from
+        # where the client was before, which a bad neighbour can add to, unless a robust aggregator keeps it out.
+        strategy, aggregator = run.strategy, self.config.aggregator
+        is_plain = isinstance(strategy, Gossip) and strategy.mixes_plainly and aggregator in AGGREGATORS
+        self._length_name = "change_length" if strategy.uses_graph and not is_plain else "update_length"
+        self._only_lengths = strategy.uses_graph and not (is_plain and aggregator == Mean.name)
         self._stored: dict[int, np.ndarray] = {}
         self._updates: dict[int, np.ndarray] = {}
         self._directions: dict[int, float] = {}
@@ -42,22 +50,25 @@ class ClientSignals(Observer):
         if clients and updates.keys() >= set(clients):
             lengths = {client: _length(updates[client]) for client in clients}
             total = sum(updates[client] / (lengths[client] or 1) for client in clients)
-            signals["update_length"] = list(lengths.values())
+            signals[self._length_name] = list(lengths.values())
+        if self._length_name in signals and not self._only_lengths:
             signals["update_direction"] = [directions[client] for client in clients]
             signals["update_agreement"] = [_cosine(updates[c], total - updates[c] / (lengths[c] or 1)) for c in clients]
         rounded = {name: [float(f"{value:.3g}") for value in values] for name, values in signals.items()}
         return {"client_signals": {"clients": clients, **rounded}}
 
     def _start_of(self, client: int, server_round: int) -> np.ndarray | None:
-        """The plain mix of what the client was sent. None where the store does not tell."""
-        strategy, topology = self.run.strategy, self.run.experiment.inputs.topology
+        """The model that the client started from. None where the store does not tell."""
+        strategy = self.run.strategy
         if strategy.sequential or strategy.personalises:
             return None
-        if len(rows := strategy.store.current.checksums) == 1:
+        if len(strategy.store.current.checksums) == 1:
             return self._sample(0)
-        if topology is None or len(rows) != topology.num_clients:
+        if not isinstance(strategy, Gossip):
             return None
-        sources, weights = topology.row(client, server_round)
+        if self._only_lengths:
+            return self._sample(client)
+        sources, weights = strategy.topology.row(client, server_round)
         return np.average([self._sample(source) for source in sources.tolist()], axis=0, weights=weights)
 
     def _sample(self, row: int) -> np.ndarray:
