@@ -60,6 +60,9 @@ class Part:
     exact_on_fast_path: ClassVar[bool] = False
     """Whether weights that get no gradient stay a multiple of their first values. Each class must say so itself."""
 
+    skips_dormant: ClassVar[bool] = False
+    """It is exact only because it passes those weights by. They then differ from the stock model's; no output does."""
+
     options: str = ""
     """The free text of `strategy-options`, `aggregator-options` or `compression-options`."""
     structure = Structure()

@@ -71,7 +71,7 @@ class Adagrad(ServerOptimizer):
     """The adaptive rules leave dormant weights out: no image reaches those, so no output depends on them."""
 
     name, label = "adagrad", "FedAdagrad"
-    exact_on_fast_path = True
+    exact_on_fast_path = skips_dormant = True
     usual_learning_rate = 0.01
 
     def plain_positions(self, name: str) -> np.ndarray | slice:

@@ -13,6 +13,7 @@ from fedflower.launch.progress import Display, RunOutcome
 from fedflower.runs.folder import LOG_FILE
 from fedflower.runs.reader import Run, load_run
 from fedflower.strategies import FedAvg, Gossip
+from fedflower.strategies.registry import part_classes
 
 _ROUNDS = 6
 _BASE: dict[str, Scalar] = {
@@ -135,6 +136,11 @@ def _same(first: Run, second: Run) -> str:
 
 
 def _close(fast: Run, stock: Run) -> str:
+    if any(part.skips_dormant for part in part_classes(fast.config)):
+        losses = [run.metrics[-1]["test_loss"] for run in (fast, stock)]
+        return (
+            "" if abs(losses[0] - losses[1]) < 1e-8 else f"The test loss is {losses[0]}, and the stock's {losses[1]}."
+        )
     if (difference := _largest_difference(fast, stock)) < 1e-8:
         return ""
     return f"The weights differ by up to {difference:.2g} from the stock model's. `exact_on_fast_path` must be false."

@@ -150,3 +150,16 @@ def test_sigkill_in_a_round_or_a_checkpoint_resumes_to_the_same_bits(flower, tmp
         for moment in moments:
             assert bits(tmp_path / f"{strategy}-{moment}") == bits(tmp_path / strategy)
             assert results(tmp_path / f"{strategy}-{moment}") == results(tmp_path / strategy)
+
+
+@pytest.mark.parametrize("name", ["scaffold", "gossip"])
+def test_stored_optimizers_codecs_and_control_variates_go_on(flower, tmp_path, name):
+    stored = load_run(shutil.copytree(FORMAT_1.with_name("format-1-parts") / name, tmp_path / "stored"))
+    queue = {
+        "resumed": {"resume": str(stored.path), "resume-rounds": 4, "accept-changed-code": True},
+        "unbroken": stored.config.changes() | {"num-server-rounds": 4},
+    }
+    resumed, unbroken = map(finished, flower.run_all(tmp_path, queue).values())
+    # Not to the last digit, since the stored rounds come from another processor.
+    assert resumed.curve("test_loss") == pytest.approx(unbroken.curve("test_loss"), rel=1e-6)
+    assert resumed.curve("bytes_total") == unbroken.curve("bytes_total")

@@ -18,6 +18,11 @@ def perceptron(num_classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(192, 12), nn.Tanh(), nn.Linear(12, num_classes))
 
 
+def tiny(num_classes):
+    """The model of the fixtures in format-1-parts, so it must stay as it is."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 2), nn.Linear(2, num_classes))
+
+
 def with_batchnorm(num_classes):
     body = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Dropout(0.1)]
     return nn.Sequential(*body, nn.Linear(288, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, num_classes))
