@@ -16,7 +16,7 @@ from fedflower.config import Scalar
 from fedflower.models.stored import load_model
 from fedflower.runs.folder import kept_model_file
 from fedflower.runs.reader import Run
-from fedflower.training.device import scoring_device
+from fedflower.training.device import scoring_device, set_up_gpu
 
 _IMAGES_PER_CLASS = 5
 _LARGEST_DEFAULT_BATCH = 128
@@ -78,6 +78,7 @@ def compare_kept_models(
     run = as_run(run)
     wanted = _wanted_clients(run, clients)
     present = _clients_by_round(run, rounds, wanted)
+    set_up_gpu(run.config)
     device = scoring_device(run.config)
     _check_memory(run, present, device)
     split = testing_images(run, dataset, settings)

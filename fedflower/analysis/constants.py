@@ -21,7 +21,7 @@ from fedflower.models.stored import load_model
 from fedflower.runs.folder import kept_model_file
 from fedflower.runs.reader import Run, load_run
 from fedflower.theory import Constants
-from fedflower.training.device import scoring_device
+from fedflower.training.device import scoring_device, set_up_gpu
 
 _CLIENTS = 4
 _POWER_ITERATIONS = 20
@@ -46,6 +46,7 @@ def estimate_constants(folder: Path) -> Constants:
     Where the product is not below 1, they do not cover the run: they describe one with a smaller step.
     """
     run = load_run(folder)
+    set_up_gpu(run.config)
     labelled, device = own_dataset(run, _REMEDY).train, scoring_device(run.config)
     holdings = [np.array(rows) for rows in run.partition or () if rows]
     if not holdings:

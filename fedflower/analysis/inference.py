@@ -17,7 +17,7 @@ from fedflower.data.decode import read_image
 from fedflower.data.files import IMAGE_SUFFIXES, list_folder
 from fedflower.models.stored import load_model, preprocessor
 from fedflower.runs.reader import Run
-from fedflower.training.device import scoring_device
+from fedflower.training.device import scoring_device, set_up_gpu
 from fedflower.training.scoring import fixed_sample
 
 _FILES_AT_ONCE = 16
@@ -80,6 +80,7 @@ def evaluate(
     `settings` are the config keys that say how to read it, such as `label-column`. No file is written.
     """
     run = as_run(run)
+    set_up_gpu(run.config)
     device = scoring_device(run.config)
     model = load_model(run).to(device)
     split, notes = testing_data(run, dataset, settings)
@@ -110,6 +111,7 @@ def predict(
         raise InputError(f"--top {top} would show no class. Use at least 1.")
     run = as_run(run)
     files = _image_files([images] if isinstance(images, str | Path) else images)
+    set_up_gpu(run.config)
     device, classes = scoring_device(run.config), run.info["classes"]
     model, preprocess = load_model(run).to(device), preprocessor(run)
     scaling = run.config.replace(pixel_range=pixel_range).pixel_range if pixel_range else scaling_of(run)

@@ -16,6 +16,7 @@ from fedflower.config import Config
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
 from fedflower.experiment.worker import Task, Worker
+from fedflower.strategies.aggregators import Mean
 from fedflower.training.device import set_up_process, training_device
 
 # Memory that no model adds to, counted as in benchmarks/memory.py.
@@ -100,7 +101,8 @@ def disk_bytes(experiment: Experiment, simulated: bool = True, generations: int 
     rewritten = min(with_state, active * config.checkpoint_every) * (generations - 1) * (config.num_server_rounds > 1)
     states = experiment.state_bytes * (with_state + rewritten) if simulated and generations else 0
     kept = len(config.kept_rounds) * (1 + min(active, len(config.kept_clients))) * stock
-    return generations * stored + states + kept + 3 * stock
+    keeps_replies = generations and config.aggregator != Mean.name and not config.traits.uses_graph
+    return generations * stored + states + kept + 3 * stock + (active * experiment.model_bytes if keeps_replies else 0)
 
 
 def check_disk(experiment: Experiment, folder: Path, simulated: bool = True) -> None:

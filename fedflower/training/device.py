@@ -65,6 +65,11 @@ def set_up_process(config: Config, threads: int | None = None) -> None:
     """
     torch.set_num_threads(threads or config.threads)
     keep_freed_memory()
+    set_up_gpu(config)
+
+
+def set_up_gpu(config: Config) -> None:
+    """Full float32 and repeatable convolutions, for the whole process. A score must not depend on who computes it."""
     if config.device != "cpu" and _has_gpu():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.deterministic = True

@@ -39,6 +39,7 @@ def test_a_site_without_images_is_named_and_a_round_without_training_marked(flow
     run, summary = run_one(flower, tmp_path, SITES | {"dataset": data, "clients-per-round": 1, "num-server-rounds": 8})
     untrained = [line["round"] for line in run.metrics if line["clients"] == [0]]
     assert run.info["client_names"] == ["north", "south"]
+    assert [line["round"] for line in run.metrics if line["client_names"] == ["north"]] == untrained
     assert [line["round"] for line in run.metrics if line.get("trained") is False] == untrained != []
     assert "1 client trained on nothing: north." in summary
     assert f"Nobody trained in {len(untrained)} round" in summary

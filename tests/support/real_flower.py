@@ -50,7 +50,7 @@ def bits(folder):
 
 def results(folder):
     """The metrics that neither timing nor hosting may change."""
-    varying = ("seconds", "timing", "bytes_relayed", "client_seconds")
+    varying = ("seconds", "timing", "bytes_relayed", "client_seconds", "client_names", "failures_by_name")
     return [{key: value for key, value in line.items() if key not in varying} for line in load_run(folder).metrics]
 
 

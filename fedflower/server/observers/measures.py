@@ -33,6 +33,9 @@ class Participation(Observer):
             "images_trained": int(total["images"]),
             "timing": {"training": round(total["seconds_training"], 4), "mixing": round(total["seconds_mixing"], 4)},
         }
+        if any(names := self.run.fleet.names):
+            line["client_names"] = [names[client] for client in training.answered]
+            line["failures_by_name"] = {names[client] or client: why for client, why in line["failures"].items()}
         if idle := [client for client, metrics in reports.items() if not metrics.get("num-examples")]:
             line["idle_clients"] = idle
         if len(idle) == len(reports):
