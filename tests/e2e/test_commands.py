@@ -56,6 +56,7 @@ def test_evaluate_agrees_with_the_run(main_job):
     assert json.loads(fedflower("evaluate", run.path, "--json").stdout)["accuracy"] == run.accuracy()["final"]
 
 
+@pytest.mark.slow
 def test_gossip_on_exp_learns_through_the_python_api(tmp_path):
     run = api.run("digits-gossip", out=tmp_path / "run", quiet=True, report=False)
     assert run.accuracy()["final"] >= 0.85
@@ -79,6 +80,7 @@ def flwr_run(tmp_path_factory):
         yield run
 
 
+@pytest.mark.slow
 def test_plain_flwr_run_does_the_same_job_and_resumes(flwr_run, main_job, tmp_path):
     log = flwr_run("-c", f"output-dir='{tmp_path}' num-server-rounds=20 report=false")
     assert f"Run folder: {tmp_path}" in log
@@ -86,18 +88,21 @@ def test_plain_flwr_run_does_the_same_job_and_resumes(flwr_run, main_job, tmp_pa
     assert bits(tmp_path) == bits(main_job[1].path)
 
 
+@pytest.mark.slow
 def test_plain_flwr_run_logs_the_same_refusal(flwr_run):
     log = flwr_run("-c", "batch-size='ten'")
     assert "Error: batch-size = 'ten': it must be of type integer." in log
     assert "Traceback" not in log
 
 
+@pytest.mark.slow
 def test_our_gossip_runs_in_another_app(flwr_run):
     log = flwr_run("--federation-config", "num-supernodes=8", app=ROOT / "examples" / "own-app")
     assert "mean 3.500, spread 0.000" in log
 
 
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, "stopped"), (signal.SIGKILL, "running")])
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_no_process(tmp_path, how, status):
     command = [*FEDFLOWER, "run", "--out", tmp_path, *as_options(SMALL | {"num-server-rounds": 100_000})]
     # A shell that runs the tests in the background would have us inherit an ignored SIGINT.

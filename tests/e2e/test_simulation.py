@@ -116,7 +116,8 @@ def test_gossip_on_the_full_graph_is_fedavg_with_everyone(outcomes):
     torch.testing.assert_close(*models, atol=1e-11, rtol=0)
 
 
-@pytest.mark.parametrize(("nodes", "workers"), [(1, 1), pytest.param(6, 2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("nodes", "workers"), [(1, 1), (6, 2)])
 def test_hosting_never_changes_a_bit(outcomes, tmp_path, nodes, workers):
     for name, outcome in simulate_all(tmp_path, HOSTED, nodes, workers).items():
         assert finished(outcome).info["hardware"]["workers"] == workers

@@ -57,6 +57,7 @@ def test_bad_sweeps_are_refused(tmp_path, text, message):
         sweep_of(tmp_path, text)
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_after_failures_then_skips_and_resumes(tmp_path):
     broken = faulty(faults={"3/0": "raise"}) | {"quorum": 1.0, "fraction-train": 1.0}
     cases = ", ".join(f"{key} = {json.dumps(value)}" for key, value in broken.items())
@@ -84,6 +85,7 @@ def test_a_sweep_goes_on_after_failures_then_skips_and_resumes(tmp_path):
     assert snapshot(study / "runs" / "seed-1") == untouched
 
 
+@pytest.mark.slow
 def test_compare_shares_split_and_first_model_within_a_seed(tmp_path):
     done = fedflower(
         "compare", "--out", tmp_path, "--topologies", "ring", "--seeds", 2, *as_options(SMALL | {"num-clients": 8})
@@ -106,6 +108,7 @@ def twins(tmp_path_factory):
     return folder, {run.name: load_run(run) for run in (folder / "runs").iterdir()}
 
 
+@pytest.mark.slow
 def test_twins_with_no_substitution_are_exactly_0_apart(flower, twins, tmp_path):
     originals = {name: run for name, run in twins[1].items() if not run.config.substitution}
     again = flower.run_all(
@@ -117,6 +120,7 @@ def test_twins_with_no_substitution_are_exactly_0_apart(flower, twins, tmp_path)
         assert not np.any([found.distance, found.client_distance, found.largest_loss_change])
 
 
+@pytest.mark.slow
 def test_twins_part_when_the_replaced_image_is_first_used(twins):
     folder, runs = twins
     original, distances = runs["fedavg_fraction-train-0.25_substitution-0"], []
