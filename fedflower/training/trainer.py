@@ -71,6 +71,8 @@ class Trainer:
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         flat, storages = [], set()
         for segment, gradient in zip(segments, gradients, strict=True):
+            if gradient.requires_grad:  # as the zeros do in older PyTorch
+                gradient = gradient.detach()
             # Autograd can return views of one tensor, as for a ViT's class token and positions on a single image.
             storage = gradient.untyped_storage().data_ptr()
             flat.append(segment.flattened(gradient.clone() if storage in storages else gradient).contiguous())
