@@ -10,6 +10,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from flwr.app import RecordDict
 
 from fedflower.client import wire
@@ -47,10 +48,9 @@ def _serve(connection: socket.socket) -> bool:
 
 
 def _leave_with(supervisor: int, files: list[Path]) -> None:
-    with suppress(ProcessLookupError):
-        while True:
-            with suppress(PermissionError):
-                os.kill(supervisor, 0)
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(supervisor)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(1)
     _leave(files)
 

@@ -54,8 +54,7 @@ def supernode_service(fleet: FleetSpec, device: Device) -> Service:
         "--node-config",
         " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in node_config.items()),
     ]
-    # Every message waits for this poll, which never leaves the device. Flower's default is 1 s.
-    environment = _environment(fleet, state) | {"FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25"}
+    environment = _environment(fleet, state)
     if ":" not in str(files):
         environment["PATH"] = f"{files / layout.LAUNCHER.parent}:{environment['PATH']}"
     return Service(supernode_name(device.name), f"fedflower device {device.name}", command, environment, state)

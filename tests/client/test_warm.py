@@ -89,8 +89,7 @@ def test_only_its_user_reaches_it_and_it_ends_with_its_supernode(supervisor):
     process = process_of(trainer())
     (address,) = {Path(socket.laddr) for socket in process.net_connections("all") if socket.laddr}
     assert (stat.S_IMODE(address.parent.stat().st_mode), address.parent.stat().st_uid) == (0o700, os.getuid())
-    supervisor.kill()
-    supervisor.wait()
+    supervisor.kill()  # and nobody reaps it, as in a container without an init
     wait_until_gone(process)
 
 
