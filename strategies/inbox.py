@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,6 +27,8 @@ Parcel = Callable[[], Message | Error]
 
 BROKEN_UPLOAD = Error(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, "its upload broke off")
 _LIST_AGAIN_SECONDS = 1.0
+_BUSY_SECONDS = 300.0
+_RECOVERED_SECONDS = 60.0  # more than Flower waits between two tries
 
 
 class Inbox:
@@ -64,6 +67,9 @@ class SuperLinkInbox(Inbox):
         self._spool_folder = spool_folder
         self._spool: Callable[[], _Spool | None] = lambda: None
         self._uploads: dict[str, _Upload] = {}
+        invoker = cast(Any, grid)._retry_invoker
+        if not isinstance(invoker.should_giveup, _Patience):
+            invoker.should_giveup = _Patience(invoker.should_giveup)
 
     def pull(self, message_ids: Collection[str]) -> Iterator[tuple[str, Parcel]]:
         untried, listed_at = set(message_ids), -float("inf")
@@ -133,6 +139,23 @@ class SuperLinkInbox(Inbox):
 def open_inbox(grid: Grid, spool_folder: Path | None = None) -> Inbox:
     # Importing HttpGrid for an isinstance would cost every worker the SuperLink's database libraries.
     return SuperLinkInbox(grid, spool_folder) if hasattr(type(grid), "_runtime_client") else Inbox(grid)
+
+
+class _Patience:
+    """Says when a Grid gives up a call. Flower would at the first error 500, which a busy database causes."""
+
+    def __init__(self, otherwise: Callable[[Exception], bool]) -> None:
+        self._otherwise = otherwise
+        self._first = self._latest = -float("inf")
+
+    def __call__(self, error: Exception) -> bool:
+        if getattr(getattr(error, "response", None), "status_code", None) != HTTPStatus.INTERNAL_SERVER_ERROR:
+            return self._otherwise(error)
+        now = time.monotonic()
+        if now - self._latest > _RECOVERED_SECONDS:
+            self._first = now
+        self._latest = now
+        return now - self._first > _BUSY_SECONDS
 
 
 class _Spool:

@@ -56,6 +56,13 @@ server {{
     # Models stream through, and never touch the proxy's disk.
     proxy_request_buffering off;
     proxy_buffering off;
+
+    # A SuperLink whose database stays locked for 5 s says 500, and the device would drop its work. On 503 it retries.
+    proxy_intercept_errors on;
+    error_page 500 = @busy;
+    location @busy {{
+        return 503;
+    }}
 {locations}
     location / {{
         default_type application/json;

@@ -12,28 +12,14 @@ import tomli_w
 from flwr.proto.message_pb2 import PushObjectRequest
 
 from fedflower.fleet.proxy import DEVICE_ROUTES
-from tests.support.live_fleet import LiveFleet
+from tests.support.live_fleet import LiveFleet, write_app
+from tests.support.real_flower import wait_for
 
 pytestmark = pytest.mark.slow
 
 MEMBER, STRANGER = 0, 1
 DATASET = "/srv/my images; 100% é"
 REFUSAL = "serves devices only"
-
-PYPROJECT = """
-[project]
-name = "echo"
-version = "1.0.0"
-description = "Negates an array"
-dependencies = []
-
-[tool.flwr.app]
-publisher = "fedflower"
-
-[tool.flwr.app.components]
-serverapp = "echo:server"
-clientapp = "echo:client"
-"""
 
 ECHO_APP = """
 import json
@@ -66,6 +52,36 @@ def main(grid, context):
     Path("echo.json").write_text(json.dumps(result))
 """
 
+LOCKING_APP = """
+import sqlite3
+import threading
+
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+server = ServerApp()
+client = ClientApp()
+
+
+@client.query()
+def answer(message, context):
+    return Message(RecordDict(), reply_to=message)
+
+
+@server.main()
+def main(grid, context):
+    from fedflower.strategies import WindowedGrid
+
+    windowed, (node,) = WindowedGrid(grid, None), grid.get_node_ids()
+    database = sqlite3.connect("state.db", check_same_thread=False)
+    database.execute("BEGIN IMMEDIATE")
+    threading.Timer(10, database.close).start()
+    (reply,) = windowed.send_and_receive([Message(RecordDict(), node, "query")], timeout=100)
+    if reply.has_content():
+        open("answered", "w").close()
+"""
+
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
@@ -76,11 +92,7 @@ def fleet(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def echo_app(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("apps") / "echo"
-    folder.mkdir()
-    (folder / "pyproject.toml").write_text(PYPROJECT)
-    (folder / "echo.py").write_text(ECHO_APP)
-    return str(folder)
+    return write_app(tmp_path_factory.mktemp("apps") / "echo", ECHO_APP)
 
 
 @pytest.fixture
@@ -114,6 +126,14 @@ def test_a_device_exchanges_50_mb_through_the_proxy(fleet, echo_app):
     node_config = {"partition-id": MEMBER, "state-dir": str(fleet.device_state_dir(MEMBER)), "dataset": DATASET}
     node_config["device-name"] = "device-0"
     assert json.loads(result.read_text()) == {"bytes": 50_000_000, "exact": True, "node": node_config}
+
+
+def test_a_locked_database_ends_neither_the_run_nor_a_device(fleet, tmp_path):
+    """It does end Flower's starter of runs, so no later test here can start one."""
+    assert fleet.flwr("run", write_app(tmp_path / "locking", LOCKING_APP), "fleet").returncode == 0
+    wait_for((fleet.server_dir / "answered").exists, 120)
+    assert re.search(r"/v1/fleet/.*database is locked", fleet.superlink_log.read_text())
+    assert re.search(r"/v1/runtime/.*database is locked", fleet.superlink_log.read_text())
 
 
 def test_an_unregistered_device_is_refused(fleet):

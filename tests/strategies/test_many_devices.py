@@ -5,6 +5,7 @@ import time
 import tracemalloc
 from contextlib import suppress
 
+import httpx
 import numpy as np
 import pytest
 from flwr.app import Error, Message, MetricRecord, RecordDict
@@ -197,3 +198,16 @@ def test_the_servers_own_full_disk_is_no_devices_fault(monkeypatch):
     link = Link(monkeypatch, 2)
     with pytest.raises(OSError, match="No space"):
         play(strategy_over("fedavg", Devices(link, [["answers"] * 2])), link, 1)
+
+
+def test_a_superlink_that_keeps_failing_is_given_five_minutes(monkeypatch):
+    link = Link(monkeypatch, 1)
+    WindowedGrid(link.grid, None)
+
+    def gives_up_after(seconds, status=500):
+        link.now += seconds
+        error = httpx.HTTPStatusError("", request=None, response=httpx.Response(status))
+        return link.grid._retry_invoker.should_giveup(error)
+
+    assert [gives_up_after(40) for _ in range(9)] == [False] * 8 + [True]
+    assert (gives_up_after(3600), gives_up_after(1, status=400)) == (False, True)

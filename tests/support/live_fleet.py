@@ -20,7 +20,7 @@ from fedflower.fleet.control import connect
 from fedflower.fleet.services import NO_TELEMETRY, Service, superlink_service, supernode_service
 from fedflower.fleet.spec import LOOPBACK
 from fedflower.fleet.stored import StoredFleet
-from tests.support.slow_link import SlowLink
+from tests.support.relay import Relay
 
 BIN_DIR = Path(sys.executable).parent
 NGINX = shutil.which("nginx") or "/usr/sbin/nginx"  # sbin is not on an ordinary user's PATH
@@ -42,6 +42,29 @@ http {{
     include "{site}";
 }}
 """
+
+_APP_PROJECT = """
+[project]
+name = "{name}"
+version = "1.0.0"
+description = "A light app"
+dependencies = []
+
+[tool.flwr.app]
+publisher = "fedflower"
+
+[tool.flwr.app.components]
+serverapp = "{name}:server"
+clientapp = "{name}:client"
+"""
+
+
+def write_app(folder: Path, code: str) -> str:
+    """A Flower app of one module, which defines `server` and `client`."""
+    folder.mkdir()
+    (folder / "pyproject.toml").write_text(_APP_PROJECT.format(name=folder.name))
+    (folder / f"{folder.name}.py").write_text(code)
+    return str(folder)
 
 
 def nginx_command(site: Path, folder: Path) -> list[str]:
@@ -95,7 +118,7 @@ class LiveFleet:
     """Entering starts everything and waits until the devices are online. Leaving kills every process.
 
     `node_config` gives devices, by index, further keys. `env` reaches every process. Devices in `unregistered` get a
-    key, but are neither registered nor started. Those in `throttled` connect through one of `links`. Nothing restarts
+    key, but are neither registered nor started. Those in `relayed` connect through one of `links`. Nothing restarts
     a process that ends; a test does that.
     """
 
@@ -106,7 +129,7 @@ class LiveFleet:
         node_config: Mapping[int, Mapping[str, object]] | None = None,
         env: Mapping[str, str] | None = None,
         unregistered: Iterable[int] = (),
-        throttled: Iterable[int] = (),
+        relayed: Iterable[int] = (),
         names: Sequence[str] = (),
     ) -> None:
         self.folder = Path(folder).resolve()
@@ -124,7 +147,7 @@ class LiveFleet:
             index: {key: str(value) if isinstance(value, Path) else value for key, value in config.items()}
             for index, config in (node_config or {}).items()
         }
-        self.links = {index: SlowLink(proxy_port) for index in throttled}
+        self.links = {index: Relay(proxy_port) for index in relayed}
         names = [*names, *(f"device-{index}" for index in range(len(names), devices))]
         self.spec = FleetSpec(
             host=LOOPBACK,
@@ -210,6 +233,10 @@ class LiveFleet:
         self.kill_superlink()
         self.start_superlink()
 
+    def restart_proxy(self) -> None:
+        kill_tree(self._processes[self.proxy_log])
+        self._start_proxy()
+
     # The devices
 
     def device_log(self, index: int) -> Path:
@@ -238,6 +265,13 @@ class LiveFleet:
         self._start_service(supernode_service(spec, spec.devices[index]), self.device_log(index))
         if wait:
             self.wait_until_online(index)
+
+    def replace_device(self, index: int, name: str) -> None:
+        """Start a device that `fleet add` has written, in the place and on the port of one that has ended."""
+        devices = list(self.spec.devices)
+        devices[index] = replace(StoredFleet(self.files).device(name), port=devices[index].port)
+        self.spec = replace(self.spec, devices=tuple(devices))
+        self.start_device(index)
 
     def wait_until_online(self, index: int, timeout: float = 120) -> None:
         """Wait for a device's login. A refused device is started again, as systemd would start it."""

@@ -1,4 +1,4 @@
-"""A relay on loopback whose upload speed a test can lower."""
+"""A TCP relay on loopback that counts its bytes, and whose upload speed a test can lower."""
 
 import socket
 import threading
@@ -8,15 +8,20 @@ from contextlib import suppress
 LOOPBACK = "127.0.0.1"
 
 
-class SlowLink:
+class Relay:
     def __init__(self, target_port):
         self.bytes_per_second = float("inf")
-        self.uploaded = 0
+        self._passed = []
         self._target = LOOPBACK, target_port
         self._turn = threading.Lock()  # all connections share the one link
         self._listener = socket.create_server((LOOPBACK, 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def counted(self, start=0.0, end=float("inf")):
+        """The bytes uploaded and downloaded between two times."""
+        passed = [(is_upload, size) for moment, is_upload, size in self._passed.copy() if start <= moment <= end]
+        return [sum(size for is_upload, size in passed if is_upload == direction) for direction in (True, False)]
 
     def close(self):
         with suppress(OSError):
@@ -39,7 +44,7 @@ class SlowLink:
                 if is_upload:
                     with self._turn:
                         time.sleep(len(data) / self.bytes_per_second)
-                        self.uploaded += len(data)
+                self._passed.append((time.time(), is_upload, len(data)))
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

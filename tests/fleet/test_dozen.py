@@ -1,0 +1,103 @@
+"""Twelve real SuperNodes, of which one uploads too slowly, one is killed, and one is slow to start its ClientApp."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import ROOT
+from tests.support.live_fleet import LiveFleet, write_app
+from tests.support.real_flower import wait_for
+
+pytestmark = pytest.mark.slow
+
+DEVICES, THROTTLED, KILLED, SMALL_BOARD = 12, 0, 1, 2
+DEADLINE, BYTES_PER_SECOND = 75, 45_000
+
+# The real strategy and grid. In place of training, a client answers with a 4 MB model of one number.
+# That number is new each time, since Flower would not upload an array that it already holds.
+APP = f"""
+import json, time
+from pathlib import Path
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+server = ServerApp()
+client = ClientApp()
+
+
+@client.train()
+def train(message, context):
+    number = 100.0 * message.content["config"]["server-round"] + context.node_config["partition-id"]
+    model = ArrayRecord({{"w": Array(np.full(500_000, number))}})
+    return Message(RecordDict({{"arrays": model, "metrics": MetricRecord({{"num-examples": 1}})}}), reply_to=message)
+
+
+@server.main()
+def main(grid, context):
+    from fedflower.strategies import FedAvg, Fleet, WindowedGrid, from_record, to_record
+
+    fleet, rounds, times = Fleet({DEVICES}), [], [time.monotonic()]
+    fleet.hosts = {{int(node.name.removeprefix("device-")): node.node_id for node in grid.get_nodes()}}
+    strategy = FedAvg(fleet, fraction_train=1.0)
+
+    def record(server_round, result):
+        times.append(time.monotonic())
+        mean = from_record(result.arrays)["w"].mean()
+        rounds.append({{"seconds": times[-1] - times[-2], "failures": strategy.training.failures, "mean": mean}})
+        Path("rounds.json").write_text(json.dumps(rounds))
+
+    strategy.start(WindowedGrid(grid, None), to_record({{"w": np.zeros(500_000)}}), 2, {DEADLINE}, on_round=record)
+"""
+
+# Flower's token for a ClientApp lasts 30 s.
+SLOW_IMPORT = f"""
+import os, sys, time
+
+def slow_down(event, arguments):
+    if event == "import" and arguments[0].startswith("flwr") and sys.argv[0].endswith("flwr-clientapp"):
+        if not os.path.exists("was-slow"):
+            open("was-slow", "w").close()
+            time.sleep(35)
+
+if os.path.basename(os.getcwd()) == "device-{SMALL_BOARD}":
+    sys.addaudithook(slow_down)
+"""
+
+
+def test_the_deadline_holds_and_every_reply_that_came_in_time_counts(tmp_path):
+    app = write_app(tmp_path / "dozen", APP)
+    (hooks := tmp_path / "hooks").mkdir()
+    (hooks / "sitecustomize.py").write_text(SLOW_IMPORT)
+    environment = {"PYTHONPATH": f"{hooks}:{ROOT}"}
+    with (
+        ThreadPoolExecutor() as pool,
+        LiveFleet(tmp_path / "live", DEVICES, env=environment, relayed=[THROTTLED, KILLED]) as fleet,
+    ):
+        for link in fleet.links.values():
+            link.bytes_per_second = BYTES_PER_SECOND
+        run = pool.submit(fleet.flwr, "run", app, "fleet", "--stream", timeout=4 * DEADLINE)
+        wait_for(lambda: run.done() or fleet.links[KILLED].counted()[0] > 200_000)
+        fleet.kill_device(KILLED)
+        result = fleet.server_dir / "rounds.json"
+        wait_for(lambda: run.done() or result.exists())
+        fleet.links[THROTTLED].bytes_per_second = float("inf")
+        assert "Traceback" not in run.result().stdout, run.result().stdout
+
+    first, second = json.loads(result.read_text())
+    assert DEADLINE <= first["seconds"] < DEADLINE + 10
+    assert {int(client): why.partition(":")[0] for client, why in first["failures"].items()} == {
+        THROTTLED: "too slow",
+        KILLED: "offline",
+    }
+    assert "upload" in first["failures"][str(THROTTLED)]
+    assert first["mean"] == pytest.approx(100 + sum(range(2, DEVICES)) / (DEVICES - 2))
+    assert list(tmp_path.rglob("was-slow"))
+
+    # The throttled device's link has recovered, and nobody waits for the dead one.
+    assert list(second["failures"]) == [str(KILLED)]
+    assert second["mean"] == pytest.approx(200 + sum(range(2, DEVICES)) / (DEVICES - 1))
+    assert second["seconds"] < DEADLINE
