@@ -35,7 +35,7 @@ SWEEP_SIZES = {
     "cpu-baselines-tuning": 48,
     "cpu-compression": 18,
     "cpu-robustness": 27,
-    "digits-outliers": 75,
+    "digits-outliers": 45,
     "cpu-bandwidth": 27,
     "cpu-collapse": 12,
     "cpu-participation": 12,

@@ -26,11 +26,8 @@ CASES = [
     {"strategy": "cyclic", "momentum": 0.5, "keep-optimizer": True},
     {"optimizer": "adamw", "learning-rate": 0.01, "keep-optimizer": True, "lr-schedule": "cosine"},
 ]
-# One case of each kind runs by default, and CI runs them all.
-QUICK = {
-    "outer_momentum:OuterMomentum", "fedavg-midhinge:Midhinge", "gossip-random_k:RandomK", "fedavg-moon",
-    "scaffold-int8", "tests.support.subclasses:SlowMomentum",
-}  # fmt: skip
+# The examples run by default, and CI runs them all.
+QUICK = {"outer_momentum:OuterMomentum", "fedavg-midhinge:Midhinge", "gossip-random_k:RandomK"}
 
 
 def name_of(case):
@@ -58,6 +55,7 @@ def test_a_method_keeps_the_contract(flower, tmp_path, case):
     assert any(line["failures"] for line in load_run(tmp_path / "dropouts").metrics)
 
 
+@pytest.mark.slow
 def test_the_contract_catches_hidden_state_and_a_false_claim(flower, tmp_path):
     assert set(problems(flower, tmp_path, {"aggregator": "tests.support.subclasses:Careless"})) == {
         "Weights and bytes do not depend on the transport",
