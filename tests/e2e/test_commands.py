@@ -51,6 +51,7 @@ def test_the_main_job_learns_and_leaves_a_whole_run_folder(main_job):
     assert (run.path / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_evaluate_agrees_with_the_run(main_job):
     _, run = main_job
     assert json.loads(fedflower("evaluate", run.path, "--json").stdout)["accuracy"] == run.accuracy()["final"]
@@ -133,7 +134,7 @@ def test_an_interrupted_run_leaves_no_process(tmp_path, how, status):
         (["--set", "strategy=gossip", "--set", "topology=split.csv", "--set", "num-clients=4"], "split.csv"),
         (["--set", "dataset=devices"], "--superlink"),
         (["--out", "."], "is not empty"),
-        (["--set", "workers=4000"], "would fit"),
+        pytest.param(["--set", "workers=4000"], "would fit", marks=pytest.mark.slow),
         pytest.param(
             ["--set", "device=cuda"], "finds no GPU", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="GPU")
         ),

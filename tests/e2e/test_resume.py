@@ -101,6 +101,7 @@ def test_a_finished_run_is_left_alone_and_cannot_shrink(tmp_path):
 
 
 @pytest.mark.parametrize(("owner", "function"), [(ModelFile, "write"), (os, "fsync")])
+@pytest.mark.slow
 def test_a_full_disk_at_any_write_leaves_the_last_checkpoint_whole(
     tmp_path, monkeypatch, message_identity, owner, function
 ):

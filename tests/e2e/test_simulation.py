@@ -14,6 +14,8 @@ from tests.support.images import write_images
 from tests.support.plugins import faulty
 from tests.support.real_flower import SMALL, bits, finished, results, simulate_all, snapshot
 
+pytestmark = pytest.mark.slow
+
 HOSTED = {
     "fedavg": SMALL | {"num-clients": 6, "clients-per-round": 3, "local-rule": "moon", "augment": "crop-flip"},
     "gossip": SMALL | {"num-clients": 6, "strategy": "gossip", "local-rule": "moon", "augment": "crop-flip"},
@@ -116,7 +118,6 @@ def test_gossip_on_the_full_graph_is_fedavg_with_everyone(outcomes):
     torch.testing.assert_close(*models, atol=1e-11, rtol=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("nodes", "workers"), [(1, 1), (6, 2)])
 def test_hosting_never_changes_a_bit(outcomes, tmp_path, nodes, workers):
     for name, outcome in simulate_all(tmp_path, HOSTED, nodes, workers).items():

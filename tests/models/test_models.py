@@ -125,6 +125,7 @@ def test_bad_models_and_rules_are_refused(settings, message):
         prepare(**settings)
 
 
+@pytest.mark.slow
 def test_weights_that_cannot_be_downloaded_are_refused(tmp_path):
     offline = environment(HF_HUB_OFFLINE=1, HF_HOME=tmp_path, HF_HUB_CACHE=tmp_path)
     done = fedflower("plan", "--set", "model=vit-small", env=offline)

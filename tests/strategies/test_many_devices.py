@@ -134,6 +134,7 @@ def strategy_over(kind, fleet):
 
 
 @pytest.mark.parametrize(("kind", "slow_reader"), [("fedavg", False), ("gossip", False), ("fedavg", True)])
+@pytest.mark.slow
 def test_of_100_devices_every_reply_that_came_in_time_counts(monkeypatch, kind, slow_reader):
     rounds = 2 if slow_reader else 6
     habits = np.random.default_rng(11).choice([*HABITS, *["answers"] * 10], size=(rounds, 100))
