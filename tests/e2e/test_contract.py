@@ -8,13 +8,15 @@ from fedflower.strategies import AGGREGATORS, CODECS, SERVER_OPTIMIZERS, STRATEG
 from fedflower.studies.contract import Contract
 
 PARTS = [
-    *({"local-rule": name} for name in [*RULES, "label_smoothing:LabelSmoothing"] if name != "plain"),
     *({"aggregator": name} for name in [*AGGREGATORS, "midhinge:Midhinge"] if name != "mean"),
     *({"compression": name, "top-k-share": 0.3} for name in [*CODECS, "random_k:RandomK"] if name != "none"),
 ]
 CASES = [
     *({"strategy": name} for name in [*STRATEGIES, "outer_momentum:OuterMomentum"]),
     *({"strategy": mode, **part} for mode in ("fedavg", "gossip") for part in PARTS),
+    # Each rule under one mode. test_release.py has each under every strategy.
+    *({"strategy": ("gossip", "fedavg")[index % 2], "local-rule": name} for index, name in enumerate(RULES) if index),
+    {"local-rule": "label_smoothing:LabelSmoothing"},
     *({"server-optimizer": name, "server-momentum": 0.5} for name in SERVER_OPTIMIZERS if name != "none"),
     *({"strategy": name, "compression": "int8"} for name in ("scaffold", "gradient-tracking", "pfedla")),
     *({"strategy": f"tests.support.subclasses:{name}"} for name in ("SlowMomentum", "FlowerStyle", "Choosy")),
