@@ -89,4 +89,4 @@ def test_a_bad_site_is_named_and_no_other(flower, tmp_path, strategy, fault, par
     run, summary = run_one(flower, tmp_path, settings | {"faulty-clients": "7", "fault": fault})
     assert [outlier.client for outlier in outliers_of(run)] == [7]
     assert "Client 7 stood out" in summary
-    assert np.shape(run.metrics[-1]["client_signals"]["update_length"]) == (12,)
+    assert np.shape(run.metrics[-1]["client_signals"]["received_loss"]) == (12,)
