@@ -1,4 +1,4 @@
-"""What a run measures, where it computes, and what it writes."""
+"""What a run measures, and what it writes."""
 
 from typing import Literal
 
@@ -26,21 +26,6 @@ class EvaluationKeys(Keys):
     )
     substitution: int = key(
         0, "For twin runs: above 0, the seed that swaps one training image", ge=0, lt=2**32, changes_step_cost=False
-    )
-
-
-class ExecutionKeys(Keys):
-    owner = "execution"
-
-    device: Literal["auto", "cpu", "cuda"] = key("auto", "Where models train", Role.OPERATION)
-    precision: Literal["float32", "bf16", "float64"] = key("float32", "`bf16` autocasts; `float64` is for checks")
-    fast_path: bool = key(True, "Skip work on padding; the mathematics is the same")
-    threads: int = key(1, "Threads per worker; the rounding of sums depends on it", Role.OPERATION, ge=1, le=1024)
-    workers: int = key(
-        0, "Ray workers that `fedflower run` starts; 0 sizes them to the machine", Role.OPERATION, ge=0, le=4096
-    )
-    transport: Literal["auto", "arrays"] = key(
-        "auto", "`arrays` sends models by value even where a disk is shared", Role.OPERATION
     )
 
 
