@@ -6,6 +6,7 @@ They need no torch, and can be used in other Flower apps. Import them as `fedflo
 from .aggregators import AGGREGATORS, Aggregator
 from .arrays import Average, Layout, Model, defect, from_record, part_of, to_record, with_part
 from .base import RoundStrategy
+from .baselines import Alone, Pooled
 from .codecs import CODECS, Codec, Payload
 from .cyclic import CyclicTransfer
 from .exchange import DROPPED_OUT, Exchange, QuorumError, Traffic, Update
@@ -33,6 +34,7 @@ __all__ = [
     "SERVER_OPTIMIZERS",
     "STRATEGIES",
     "Aggregator",
+    "Alone",
     "Average",
     "Codec",
     "CyclicTransfer",
@@ -50,6 +52,7 @@ __all__ = [
     "Models",
     "PFedLA",
     "Payload",
+    "Pooled",
     "PushSum",
     "QuorumError",
     "ReplyWriter",

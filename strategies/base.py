@@ -23,7 +23,7 @@ from .exchange import EXAMPLES, Exchange, Traffic, Update
 from .fleet import Fleet
 from .mailbox import decoded
 from .memory import Memory
-from .messages import SERVER, Encoded, pack_mixtures, record_bytes, slot_key, starting_model
+from .messages import SERVER, Encoded, mixture_of, pack_mixtures, record_bytes, slot_key, starting_model
 from .part import Part
 from .server_optimizers import ServerOptimizer
 from .traits import RoundCost, Setup, Traits
@@ -49,14 +49,18 @@ class RoundStrategy(Strategy, Part):
     """Clients train one after another, under one schedule."""
     personalises: ClassVar[bool] = False
     """Each client has a model of its own, and there is no true global one."""
+    isolated: ClassVar[bool] = False
+    """No model leaves its client, so each client's is scored by itself."""
+    pools_data: ClassVar[bool] = False
+    """One client trains on the images of all."""
     config_keys: ClassVar[tuple[str, ...] | None] = ()
     """Which of the keys that strategies own it reads. None is any."""
     client_turn: ClassVar[type[Turn]] = Turn
 
     # Set up again by the constructor, by `restore` or in each round, so no checkpoint holds them.
     _transient: ClassVar[frozenset[str]] = frozenset({
-        "fleet", "store", "layout", "training", "evaluation", "extra_metrics", "bytes_received", "_aggregator",
-        "_compressor", "_server_optimizer", "_latest", "_memories", "_unused_parts", "_sends_one_model",
+        "fleet", "store", "layout", "training", "evaluation", "extra_metrics", "bytes_received", "downloads",
+        "_aggregator", "_compressor", "_server_optimizer", "_latest", "_memories", "_unused_parts", "_sends_one_model",
     })  # fmt: skip
 
     layout: Layout
@@ -69,6 +73,8 @@ class RoundStrategy(Strategy, Part):
         self.extra_metrics: dict[str, float] = {}
         self.bytes_received: dict[int, Counter[int]] = {}
         """The bytes that each client got in the last round, by sender."""
+        self.downloads: Counter[int] = Counter()
+        """The bytes that the server sent each client in the last round, with the models that it only relays."""
         self._latest: ArrayRecord | None = None
         self._sends_one_model = False
         self.equip()
@@ -88,6 +94,8 @@ class RoundStrategy(Strategy, Part):
             cls.personalises,
             cls.config_keys,
             cls.directed,
+            cls.isolated,
+            cls.pools_data,
         )
 
     @classmethod
@@ -182,6 +190,13 @@ class RoundStrategy(Strategy, Part):
             {SERVER: record_bytes(content, slot) + self.layout.nbytes * (slot_key("mixture", slot) in content)}
         )
 
+    def download_bytes(self, content: RecordDict, slot: int, client: int) -> int:
+        """What a device in this slot would fetch from the server."""
+        if self.uses_graph and self.is_compressed:
+            return self.payload_bytes(content, slot, client).total()
+        mixture = mixture_of(content, slot)
+        return record_bytes(content, slot) + (len(set(mixture[0].tolist())) * self.layout.nbytes if mixture else 0)
+
     def traffic(self) -> Traffic:
         """Of the last round, as measured on the messages of the clients that answered."""
         uploads = self.training.uploads
@@ -248,11 +263,14 @@ class RoundStrategy(Strategy, Part):
         self.fleet.refresh(grid)
         self.training = Exchange(self.fleet, server_round, MessageType.TRAIN, self._selection(server_round))
         self.training.decode, self.bytes_received = self._decode_reply, {}
+        self.downloads = Counter()
+        self.fleet.round_begins(server_round, self.training.asked)
 
         def measured_payload(clients: list[int]) -> RecordDict:
             content = self.payload(server_round, clients)
             for slot, client in enumerate(clients):
                 self.bytes_received.setdefault(client, Counter()).update(self.payload_bytes(content, slot, client))
+                self.downloads[client] += self.download_bytes(content, slot, client)
             return content
 
         return LazyMessages(self.training.messages(config, measured_payload))
@@ -307,9 +325,10 @@ class RoundStrategy(Strategy, Part):
 
         def payload(clients: list[int]) -> RecordDict:
             # A personalised model grows out of what the client would receive next.
-            content = self.payload(server_round + 1, clients) if "personalised" in scores else RecordDict()
-            if "global" in scores:
-                content["global" if "arrays" in content else "arrays"] = arrays
+            needs_own = "personalised" in scores or self.isolated
+            content = self.payload(server_round + 1, clients) if needs_own else RecordDict()
+            if {"global", "validation"} & set(scores) and not self.isolated:
+                content["global" if needs_own else "arrays"] = arrays
             return content
 
         return LazyMessages(self.evaluation.messages(ConfigRecord({**config, "scores": scores}), payload))

@@ -76,7 +76,7 @@ class Fleet:
             yield self.hosts.get(client), [client]
 
     def evaluations(self, server_round: int) -> list[str]:
-        """What the clients score after this round: "global", "personalised", both or neither."""
+        """What the clients score after this round: any of "global", "validation" and "personalised"."""
         return ["global"] if self.evaluate_every and server_round % self.evaluate_every == 0 else []
 
     def why_absent(self, client: int) -> str:
@@ -88,6 +88,9 @@ class Fleet:
 
     def host_failed(self, cause: str) -> None:
         """Hook: a machine has failed, and not a client's own work. Unless this raises, the client misses its turn."""
+
+    def round_begins(self, server_round: int, clients: Sequence[int]) -> None:
+        """Hook: these clients have been selected, and no message has gone out yet."""
 
     def round_ended(self, failures: Mapping[int, str], metrics: Mapping[int, Mapping[str, float]]) -> None:
         """Hook: how a round's training went, for a fleet that adapts its batches."""

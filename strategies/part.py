@@ -26,6 +26,8 @@ class Structure:
     """Running statistics, such as BatchNorm's. A variance must stay positive, so only average these."""
     dormant: Sequence[int] = ()
     """On the fast path, each of these numbers stands for many weights that no image reaches."""
+    trained: Sequence[slice] = ()
+    """The parameters that are not frozen."""
 
     def statistics_in(self, name: str) -> slice:
         return self.statistics if name.rpartition("/")[2] == self.array else slice(0, 0)

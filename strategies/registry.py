@@ -12,6 +12,7 @@ from fedflower.base.plugins import load_object
 from .aggregators import AGGREGATORS, Aggregator, Mean
 from .arrays import Model
 from .base import RoundStrategy
+from .baselines import Alone, Pooled
 from .choco import RELAY, ChocoMailbox
 from .codecs import CODECS, Codec, NoCompression
 from .codecs.base import Compressor
@@ -23,13 +24,15 @@ from .mailbox import Mailbox
 from .messages import has_neighbours, slot_key
 from .part import Configurable, Part, Structure, building
 from .pfedla import PFedLA
+from .private_fedavg import PrivateFedAvg
 from .push_sum import PushSum
 from .scaffold import Scaffold
 from .server_optimizers import SERVER_OPTIMIZERS, ServerOptimizer
 from .traits import Setup
 
 STRATEGIES: dict[str, type[RoundStrategy]] = {
-    kind.name: kind for kind in (FedAvg, Gossip, CyclicTransfer, PFedLA, Scaffold, GradientTracking, PushSum)
+    kind.name: kind
+    for kind in (FedAvg, Gossip, CyclicTransfer, PFedLA, Scaffold, GradientTracking, PushSum, Alone, Pooled)
 }
 
 AnyPart = TypeVar("AnyPart", bound=Part)
@@ -54,7 +57,7 @@ def server_optimizer_class(name: str) -> type[ServerOptimizer]:
 
 def part_classes(config: Any) -> list[type[Part]]:
     return [
-        strategy_class(config.strategy),
+        _strategy_class_for(config),
         aggregator_class(config.aggregator),
         codec_class(config.compression),
         server_optimizer_class(config.server_optimizer),
@@ -81,7 +84,7 @@ def open_mailbox(config: Any, structure: Structure, content: RecordDict, slot: i
 
 def build_strategy(config: Any, setup: Setup) -> RoundStrategy:
     with building(config.strategy_options, setup.structure):
-        strategy = strategy_class(config.strategy).from_config(config, setup)
+        strategy = _strategy_class_for(config).from_config(config, setup)
     if strategy.fleet is not setup.fleet:
         raise InputError(f"The constructor of {strategy.label} must take a `fleet`, and pass it on to its parent's.")
     optimizer = _built(
@@ -94,6 +97,10 @@ def build_strategy(config: Any, setup: Setup) -> RoundStrategy:
         )
     strategy.equip(build_aggregator(config, setup.structure), build_codec(config, setup.structure), optimizer)
     return strategy
+
+
+def _strategy_class_for(config: Any) -> type[RoundStrategy]:
+    return PrivateFedAvg if config.dp_level == "client" else strategy_class(config.strategy)
 
 
 def _built(kind: type[Built], config: Any, options: str, structure: Structure) -> Built:

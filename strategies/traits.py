@@ -22,9 +22,16 @@ class Traits:
     config_keys: tuple[str, ...] | None = ()
     """None where any of the keys that strategies own may be read."""
     directed: bool = False
+    isolated: bool = False
+    pools_data: bool = False
 
     def reads(self, key: Any) -> bool:
         return key.owner == "strategy" if self.config_keys is None else key.name in self.config_keys
+
+    @property
+    def is_baseline(self) -> bool:
+        """It does not federate, so no model travels."""
+        return self.isolated or self.pools_data
 
     @property
     def is_centralized(self) -> bool:

@@ -15,8 +15,9 @@ from fedflower.base.errors import InputError
 from fedflower.client.deadline import DeadlineExceeded, deadline
 from fedflower.client.equipment import Equipment
 from fedflower.client.visit import StorageError, Visit
-from fedflower.protocol.messages import HAS_STATE, TEST_SHARE, Job
-from fedflower.strategies import Layout, Model, ReplyWriter, clients_of, defect, from_record
+from fedflower.protocol.messages import HAS_STATE, TEST_TALLY, VALIDATION_TALLY, Job
+from fedflower.strategies import Layout, Model, ReplyWriter, clients_of, defect, from_record, starting_model
+from fedflower.training.scoring import tally
 
 _MACHINE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EROFS, errno.EMFILE, errno.ENFILE)
 
@@ -38,10 +39,12 @@ class Client:
                 equipment, began = self._equipped(job), time.perf_counter()
                 visits = [Visit(equipment, content, slot, self.node_config, handed_on) for slot in cohort]
                 tasks = [visit.task() for visit in visits]
+                for visit, task in zip(visits, tasks, strict=True):
+                    visit.pay_for(task)
                 mixing = (time.perf_counter() - began) / len(cohort)
                 for visit, trained in zip(visits, equipment.worker.train_cohort(tasks), strict=True):
                     sent = visit.finish(trained, reply.content)
-                    if is_chain and np.isfinite(trained.metrics["train_loss"]):
+                    if is_chain and np.isfinite(trained.metrics.get("train_loss", 0)):
                         model = cast(Model, sent)
                         is_sound = not defect(model, Layout.of(model))
                         handed_on = {name: array.copy() for name, array in model.items()} if is_sound else handed_on
@@ -58,12 +61,15 @@ class Client:
             with _sparing_the_others(reply, [slot], job):
                 equipment, metrics = self._equipped(job), {"num-examples": 0.0}
                 visit, worker = Visit(equipment, content, slot, self.node_config), equipment.worker
-                if "global" in scores and len(worker.test_rows):
-                    records = content.array_records
-                    worker.network.load(from_record(records["global" if "global" in records else "arrays"]))
-                    metrics["test_loss"], metrics["test_accuracy"] = worker.score_test()
+                if {"global", "validation"} & set(scores):
+                    shared = content.array_records.get("global")
+                    worker.network.load(starting_model(content, slot) if shared is None else from_record(shared))
+                if "global" in scores and (test := worker.dataset.test):
+                    metrics |= tally(worker.network, worker.data(test, worker.test_rows)).to_metrics(TEST_TALLY)
                     metrics["num-examples"] = len(worker.test_rows)
-                    metrics |= {f"{TEST_SHARE}{label}": share for label, share in enumerate(worker.test_shares())}
+                if "validation" in scores and len(rows := equipment.own_validation_rows):
+                    data = worker.data(worker.dataset.train, rows)
+                    metrics |= tally(worker.network, data).to_metrics(VALIDATION_TALLY)
                 if "personalised" in scores:
                     metrics |= worker.score_personalised(visit.task())
                 reply.add(slot, MetricRecord({**metrics}))

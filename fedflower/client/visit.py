@@ -13,7 +13,8 @@ from fedflower.base.seeds import generator
 from fedflower.client.equipment import Equipment
 from fedflower.client.node import state_folder
 from fedflower.experiment.worker import Task, Trained
-from fedflower.protocol.messages import STATE, TASK
+from fedflower.privacy import accounting
+from fedflower.protocol.messages import NOISE, STATE, TASK, TURNS_PAID
 from fedflower.runs.client_states import ClientStates
 from fedflower.strategies import Model, Turn, clients_of, from_record, part_of, slot_key, to_record, with_part
 from fedflower.strategies.messages import Encoded
@@ -49,7 +50,7 @@ class Visit:
         self.server_round = cast(int, content.config_records["config"]["server-round"])
         self.has_state = 0
         self._instructions = content.config_records[slot_key(TASK, slot)]
-        if self._instructions["fingerprint"] != equipment.worker.dataset.fingerprint:
+        if self._instructions["fingerprint"] != equipment.fingerprint:
             raise InputError("its data differs from the data that the run began with")
         shared = self._instructions.get("state-folder")
         self._states = ClientStates(Path(str(shared)) if shared else state_folder(node_config, equipment.job.run_id))
@@ -66,9 +67,17 @@ class Visit:
         if "rows" in self._instructions:
             rows = np.frombuffer(cast(bytes, self._instructions["rows"]), "<i8")
         else:
-            rows = np.arange(len(equipment.worker.dataset.train))
+            rows = equipment.own_rows
         rule_state = with_part(with_part(state, _TURN, {}), _MAILBOX, {})
-        return Task(self.client, self.server_round, rows, self._start, rule_state, self.turn.correction())
+        noise = cast(float, self._instructions.get(NOISE, 0.0))
+        return Task(self.client, self.server_round, rows, self._start, rule_state, self.turn.correction(), noise)
+
+    def pay_for(self, task: Task) -> None:
+        """A device enters a private turn in its own books before it trains, so that a repeated message counts too."""
+        job, budget = self.equipment.job, self.equipment.budget
+        if budget and job.config.dp_level == "image":
+            turn = accounting.Turn.of_images(job.config, len(task.rows), task.noise_multiplier)
+            self.turn.metrics[TURNS_PAID] = budget.pay(job.config, job.run_id, turn)
 
     def finish(self, trained: Trained, reply: RecordDict) -> Model | Encoded:
         """Stores the client's state, and returns what it sends."""

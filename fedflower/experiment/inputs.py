@@ -1,21 +1,26 @@
 """The data, the split and the graph of a config. They need no torch, so their errors come at once."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fedflower.base.errors import InputError
 from fedflower.base.seeds import generator
+from fedflower.clock.links import Links, LinkTable
 from fedflower.config import DEVICE_DATA, Config
 from fedflower.data import Dataset, load_dataset, normalization, split_clients, with_stored_range
 from fedflower.data.dataset import Channels
+from fedflower.data.validation import hold_out
 from fedflower.experiment.graphs import match_graph_to_names, topology_of, with_embedded_topology
 from fedflower.models.normalization import normalization_notes, published_normalization
+from fedflower.privacy.refusals import check_scaling
 from fedflower.topologies import Topology
 
 DEVICE_IMAGE_SIZE = 32
+POOLING_NEEDS_ALL_IMAGES = "Pooled training needs all images in one place, and the devices keep theirs. Simulate it."
 
 
 @dataclass(frozen=True)
@@ -25,17 +30,27 @@ class Inputs:
     rows: list[np.ndarray]
     topology: Topology | None
     stored_info: Mapping[str, Any] | None = None
+    validation: Sequence[np.ndarray] = ()
+    """Each client's rows that `validation-share` holds out of `rows`."""
 
     @classmethod
     def load(
-        cls, config: Config, rows: list[np.ndarray] | None = None, stored_info: Mapping[str, Any] | None = None
+        cls,
+        config: Config,
+        rows: list[np.ndarray] | None = None,
+        stored_info: Mapping[str, Any] | None = None,
+        validation: Sequence[np.ndarray] = (),
     ) -> "Inputs":
-        """`rows` and `stored_info` are a resumed run's split and run.json. Such a run keeps its graph's order too."""
+        """The further arguments are a resumed run's split and run.json. Such a run keeps its graph's order too."""
         config = with_embedded_topology(config)
         topology = topology_of(config) if config.traits.uses_graph else None
         if config.normalization == "model":
             published_normalization(config)  # a model that has none is refused before any image is read
+        if config.links and stored_info is None:
+            LinkTable.read(config.links)
         if config.dataset == DEVICE_DATA:
+            if config.traits.pools_data:
+                raise InputError(POOLING_NEEDS_ALL_IMAGES)
             return cls(config, None, [], topology, stored_info)
         dataset = load_dataset(config if stored_info is None else with_stored_range(config, stored_info))
         if not dataset.test:
@@ -44,13 +59,37 @@ class Inputs:
                 "Raise it, or add images."
             )
         if rows is None:
-            rows = split_clients(config, dataset)
+            check_scaling(config, dataset)
+            rows, validation = hold_out(config, dataset.train.labels, split_clients(config, dataset))
+            if config.validation_share and not any(map(len, validation)):
+                raise InputError("validation-share holds out nothing, since no class has two training images.")
             if topology and config.partition == "natural":
                 config = match_graph_to_names(config, dataset.owner_names)
                 topology = topology_of(config)
             if config.substitution:
-                _substitute_one_image(config, dataset, rows)
-        return cls(config, dataset, rows, topology, stored_info)
+                _substitute_one_image(config, dataset, rows, validation)
+        return cls(config, dataset, rows, topology, stored_info, validation)
+
+    @cached_property
+    def training_rows(self) -> list[np.ndarray]:
+        """What each client trains on. Where the images are pooled, client 0 has them all."""
+        if not self.config.traits.pools_data:
+            return self.rows
+        return [np.unique(np.concatenate(self.rows)), *(rows[:0] for rows in self.rows[1:])]
+
+    @property
+    def site_names(self) -> list[str]:
+        """By client, as far as the config and the data tell. Empty for a client without a name."""
+        names = self.config.device_names or (self.dataset.owner_names if self.dataset else ())
+        return list(names) or [""] * self.config.num_clients
+
+    def links(self, names: Sequence[str] | None = None) -> Links | None:
+        """A resumed run keeps the speeds with which it began."""
+        if not self.config.links:
+            return None
+        if self.stored_info is not None:
+            return Links.from_json(self.stored_info["links"])
+        return LinkTable.read(self.config.links).resolve(names or self.site_names)
 
     @property
     def data_config(self) -> Config:
@@ -75,7 +114,7 @@ class Inputs:
         """The mean and standard deviation per channel, for pixels in 0..1."""
         if self.config.normalization == "model":
             return published_normalization(self.config)
-        return normalization(self.config, self.dataset)
+        return normalization(self.config, self.dataset if self.config.dp_level == "none" else None)
 
     @property
     def notes(self) -> list[str]:
@@ -84,10 +123,10 @@ class Inputs:
         return [*graph_notes, *normalization_notes(self.config, *self.normalization)]
 
 
-def _substitute_one_image(config: Config, dataset: Dataset, rows: list[np.ndarray]) -> None:
+def _substitute_one_image(config: Config, dataset: Dataset, rows: list[np.ndarray], held: Sequence[np.ndarray]) -> None:
     """In one slot of one client, put an unused image drawn from that client's label distribution."""
     rng, labels = generator(config.seed, "substitution", config.substitution), dataset.train.labels
-    unused = np.setdiff1d(np.arange(len(labels)), np.concatenate(rows))
+    unused = np.setdiff1d(np.arange(len(labels)), np.concatenate([*rows, *held]))
     for client in rng.permutation(len(rows)):
         own = labels[rows[client]]
         if len(own := own[np.isin(own, labels[unused])]):

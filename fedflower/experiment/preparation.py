@@ -15,10 +15,12 @@ from fedflower.experiment.worker import structure_of
 from fedflower.models.architectures import BUILT_IN, Architecture
 from fedflower.models.network import Network, fast_path_agrees
 from fedflower.models.weights import initial_model_and_notes
+from fedflower.privacy.refusals import check_settings
 from fedflower.rules import LocalRule, rule_class
 from fedflower.strategies import Fleet, Layout, RoundCost, RoundStrategy, Setup, build_strategy
 from fedflower.strategies.registry import part_classes
 from fedflower.training.optimizer import fresh_moments
+from fedflower.training.trainer import freeze_untrained, trains_batchnorm
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ class Experiment:
             raise InputError(f"dataset = {config.dataset!r} has only the class {classes[0]!r}. Give it at least two.")
         if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
             raise InputError("tensorboard = true needs the package: pip install tensorboard")
+        package = "mlflow-skinny" if config.tracker == "mlflow" else config.tracker
+        if config.tracker != "none" and importlib.util.find_spec(config.tracker) is None:
+            raise InputError(f"tracker = {config.tracker} needs the package: pip install {package}")
+        if inputs.dataset and inputs.dataset.owner_names:
+            inputs.links()  # without such names, the devices' may be meant
         architecture = Architecture.of(config, len(classes), inputs.image_size)
         if stored:
             state, fast = stored
@@ -54,13 +61,16 @@ class Experiment:
         else:
             module, notes = initial_model_and_notes(config, architecture)
             state = {key: value.contiguous().clone() for key, value in module.state_dict().items()}
-            fast = config.fast_path and rule.exact_on_fast_path(config)
+            # The fast path's layers cannot give a gradient per image.
+            fast = config.fast_path and rule.exact_on_fast_path(config) and config.dp_level != "image"
             fast = fast and (config.model in BUILT_IN or fast_path_agrees(module, architecture))
         network = Network(module, architecture, fast, device, config.precision)
         # Without dormant weights, the fast path is exact whatever a part does to the numbers.
         if not stored and structure_of(network).dormant and not all(part.exact_on_fast_path for part in parts):
             network = Network(architecture.with_state(state), architecture, False, device, config.precision)
-        if config.batch_size == 1 and network.batchnorm_modules():
+        freeze_untrained(config, network)
+        check_settings(config, trains_batchnorm(config, network), rule.private and rule.loss is LocalRule.loss)
+        if config.batch_size == 1 and trains_batchnorm(config, network):
             raise InputError(f"batch-size = 1 cannot train the BatchNorm layers of {config.model}. Use at least 2.")
         rule.check(config, network)
         first_model = {name: array.copy() for name, array in network.arrays().items()}

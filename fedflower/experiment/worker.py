@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.data import Dataset, Split
 from fedflower.data.batches import Preprocessor
@@ -17,8 +18,9 @@ from fedflower.rules import LocalRule, rule_class
 from fedflower.strategies import Model, Structure, Traits
 from fedflower.training.client_data import ClientData
 from fedflower.training.optimizer import fresh_moments
+from fedflower.training.private_trainer import PrivateTrainer
 from fedflower.training.scoring import fixed_sample, rows_like, score
-from fedflower.training.trainer import Trainer
+from fedflower.training.trainer import Trainer, freeze_untrained
 
 _PRIVATE = "private."
 
@@ -31,6 +33,8 @@ class Task:
     model: Model
     state: Model
     correction: Model | None = None
+    noise_multiplier: float = 0.0
+    """Under `dp-level = image`."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,10 @@ class Worker:
         mean: Sequence[float],
         std: Sequence[float],
         traits: Traits | None = None,
+        has_own_data: bool = False,
     ) -> None:
-        self.config, self.network, self.dataset = config, network, dataset
+        self.config, self.network, self.dataset, self.has_own_data = config, network, dataset, has_own_data
+        freeze_untrained(config, network)
         self._sequential = (traits or config.traits).sequential
         self._rule_class = rule_class(self.config.local_rule)
         self._preprocess = Preprocessor(mean, std, network.architecture.input_size, config.augment, network.dtype)
@@ -88,11 +94,16 @@ class Worker:
             correction=correction,
         )
         rule.finish()
+        if config.loss == "balanced" and fit.images and not rule.trainer.has_used_its_loss:
+            raise InputError(f"local-rule = {config.local_rule} ignores loss = balanced. Call trainer.cross_entropy.")
 
         metrics: dict[str, float] = {"num-examples": len(task.rows) if fit.images else 0}
         metrics |= {"train_loss": fit.mean_loss, "images": rule.trainer.images_seen, **rule.logged_metrics()}
         if fit.images:
             metrics["received_loss"] = fit.first_loss
+        if config.dp_level != "none":  # no noise protects a loss, or what a rule logs
+            images = rule.trainer.images_seen
+            metrics = {"num-examples": len(task.rows) if images else 0, "images": images}
         if config.eval_clients and config.evaluates(task.server_round) and self.dataset.test is not None:
             metrics["client_accuracy"] = self.score_test()[1]
         for name, (tensor, value) in received.items():
@@ -123,12 +134,6 @@ class Worker:
     def test_rows(self) -> np.ndarray:
         return fixed_sample(np.arange(len(self.dataset.test or ())), self.config.eval_samples)
 
-    def test_shares(self) -> list[float]:
-        """Each class's share of the test images. The largest is the score of always guessing one class."""
-        assert self.dataset.test is not None
-        labels = self.dataset.test.labels[self.test_rows]
-        return (np.bincount(labels, minlength=len(self.dataset.classes)) / len(labels)).tolist()
-
     def data(self, split: Split, rows: np.ndarray) -> ClientData:
         return ClientData(split, rows, self._preprocess, self.network.architecture.input_size, self.network.device)
 
@@ -138,6 +143,8 @@ class Worker:
         if len(own := np.flatnonzero(owners == task.client)):
             return fixed_sample(own, self.config.personalised_samples)
         shared = np.flatnonzero(owners < 0)
+        if self.has_own_data and self.config.dp_level != "none":  # the proportions would tell of its training labels
+            return fixed_sample(shared, self.config.personalised_samples)
         return shared[rows_like(self.config, task.client, self.dataset.train.labels[task.rows], test.labels[shared])]
 
     def _begin(self, task: Task) -> LocalRule:
@@ -147,8 +154,10 @@ class Worker:
         if self.config.fault_of(task.client) == "wrong-labels":
             split = replace(split, labels=wrong_labels(split.labels, len(self.dataset.classes)))
         data = self.data(split, task.rows)
-        trainer = Trainer(self.config, self.network, data, task.client, task.server_round, state, self._sequential)
-        return self._rule_class(trainer)
+        arguments = self.config, self.network, data, task.client, task.server_round, state, self._sequential
+        if self.config.dp_level == "image":
+            return self._rule_class(PrivateTrainer(*arguments, noise_multiplier=task.noise_multiplier))
+        return self._rule_class(Trainer(*arguments))
 
     def _put_in_private_tensors(self, rule: LocalRule) -> dict[str, tuple[Tensor, Tensor]]:
         """Returns each such tensor with its received value, which is what goes back to the server."""
@@ -168,7 +177,8 @@ def structure_of(network: Network) -> Structure:
     buffers = network.statistics
     statistics = slice(buffers[0].span.start, buffers[-1].span.stop) if buffers else slice(0, 0)
     dormant = [segment.span.start for segment in network.parameters if network.is_dormant(segment)]
-    return Structure(layers, "weights", statistics, dormant)
+    trained = [segment.span for segment in network.parameters if network.tensors[segment.name].requires_grad]
+    return Structure(layers, "weights", statistics, dormant, trained)
 
 
 def _as_arrays(tensors: dict[str, torch.Tensor]) -> Model:

@@ -64,7 +64,10 @@ class RoundEnded(Event):
     rounds: int
     train_loss: float | None = None
     test_accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    imbalanced: bool = False
     personalised_accuracy: float | None = None
+    epsilon: float | None = None
     failed: int = 0
     trained: bool = True
 
@@ -76,8 +79,10 @@ class RoundEnded(Event):
     def scores(self) -> str:
         parts = [] if self.train_loss is None else [f"loss {self.train_loss:.3f}"]
         parts += [] if self.trained else ["no training"]
-        accuracies = {"accuracy": self.test_accuracy, "personalised": self.personalised_accuracy}
+        balanced = self.balanced_accuracy if self.imbalanced else None
+        accuracies = {"accuracy": self.test_accuracy, "balanced": balanced, "personalised": self.personalised_accuracy}
         parts += [f"{label} {value:.1%}" for label, value in accuracies.items() if value is not None]
+        parts += [] if self.epsilon is None else [f"epsilon {self.epsilon:.3g}"]
         return ", ".join(parts + [f"{self.failed} failed"] * bool(self.failed))
 
     def sentences(self) -> list[tuple[Topic, str]]:

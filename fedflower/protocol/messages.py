@@ -8,8 +8,9 @@ from fedflower.config import KEYS, Config, Role, Scalar
 from fedflower.strategies import Layout, Traits
 
 TASK, STATE, HAS_STATE = "task", "state", "has-state"
-TEST_SHARE = "test-share."
-"""With a class's number after it: its share of a device's test images."""
+TEST_TALLY, VALIDATION_TALLY = "tally.test.", "tally.validation."
+"""These begin the names of the metrics in which a device sends a Tally."""
+NOISE, TURNS_PAID = "noise-multiplier", "turns-paid"
 
 
 class Job(BaseModel):

@@ -26,6 +26,8 @@ class NodeReport(BaseModel):
     own_classes: tuple[str, ...] = ()
     own_fingerprint: str = ""
     own_notes: tuple[str, ...] = ()
+    own_images: int = 0
+    """Told only under `dp-level = image`, whose noise depends on it."""
 
     # Simulation only
     simulated_nodes: int = 0

@@ -25,10 +25,10 @@ def check_metrics(run: Run) -> None:
             value = line.get(name)
             if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
                 raise InputError(f"{file}, line {number}, is damaged: {name} = {value!r} is not a number.")
-    if run.status == "finished" and len(run.metrics) != run.config.num_server_rounds:
+    if run.status == "finished" and len(run.metrics) != run.last_round:
         raise InputError(
             f"{file} is damaged: it has {len(run.metrics)} whole lines, "
-            f"but the run finished {run.config.num_server_rounds} rounds. Run it again, or leave it out."
+            f"but the run finished {run.last_round} rounds. Run it again, or leave it out."
         )
 
 

@@ -10,9 +10,20 @@ _MOST_NAMED = 12
 def run_warnings(run: Run) -> list[str]:
     warnings = []
     if not run.has_learned:
-        *_, majority = run.curve("majority_accuracy").values()
+        by = " by balanced accuracy" if run.metric == "balanced_accuracy" else ""
         warnings.append(
-            f"The model is no better than always guessing the commonest class, which scores {majority:.1%}."
+            f"The model is no better than always guessing the commonest class, which scores {run.majority:.1%}{by}."
+        )
+    if scores := run.scores():
+        if missed := [printable(run.info["classes"][label]) for label, hit in scores.tally.recalls.items() if not hit]:
+            share = f"{len(missed)} of {len(scores.tally.recalls)} classes"
+            warnings.append(f"The last model gets no test image right in {share}: {listed(missed)}.")
+        if run.status == "finished" and scores.round != run.last_round:
+            warnings.append(f"The scores are those of round {scores.round}, and the model is round {run.last_round}'s.")
+    if run.traits.isolated:
+        warnings.append(
+            "Each client trained alone. The scores are means over all their models, and the stored model is that of "
+            "the client with the most images."
         )
     if idle := sorted({client for line in run.metrics for client in line.get("idle_clients", ())}):
         warnings.append(f"{counted(len(idle), 'client')} trained on nothing: {named(run, idle)}.")

@@ -4,10 +4,10 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fedflower.config import Config
 from fedflower.models.network import Network, Segment
+from fedflower.training.private_trainer import PrivateTrainer
 from fedflower.training.trainer import Trainer
 
 
@@ -18,6 +18,11 @@ class LocalRule:
     """
 
     personalises: ClassVar[bool] = False
+    private: ClassVar[bool] = True
+    """It reads the images only through this class's `gradients`, as `dp-level = image` needs. Never inherited."""
+
+    def __init_subclass__(cls) -> None:
+        cls.private = vars(cls).get("private", False)
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -56,10 +61,12 @@ class LocalRule:
         """Before training. It may change the weights."""
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(self.network(images), labels)
+        return self.trainer.cross_entropy(self.network(images), labels)
 
     def gradients(self, images: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The loss, and a flat gradient for each of `segments`. Clipping and weight decay come afterwards."""
+        if isinstance(self.trainer, PrivateTrainer):
+            return self.trainer.private_gradients(self.segments)
         loss = self.loss(images, labels)
         return loss, self.trainer.differentiate(loss, self.segments)
 

@@ -70,7 +70,7 @@ class FedAla(LocalRule):
         rng, size = self.trainer.generator("fedala"), len(self.trainer.data)
         among = rng.permutation(size)[: math.ceil(config.fedala_share * size)]
 
-        network.module.train()
+        network.module.train(config.train_only == "all")
         epoch_losses: list[float] = []
         while len(epoch_losses) < epochs and not self._settled(epoch_losses):
             losses = []

@@ -10,6 +10,8 @@ from fedflower.rules.base import LocalRule
 
 
 class FedProx(LocalRule):
+    private = True
+
     @classmethod
     def exact_on_fast_path(cls, config: Config) -> bool:
         # Adam rescales the pull on each weight separately.

@@ -38,7 +38,7 @@ class Moon(LocalRule):
         features, logits = self.network.features_and_logits(images)
         margin = functional.cosine_similarity(features, previous) - functional.cosine_similarity(features, received)
         contrast = functional.softplus(margin / self.config.moon_temperature).mean()
-        return self._logged(functional.cross_entropy(logits, labels), contrast, len(labels))
+        return self._logged(self.trainer.cross_entropy(logits, labels), contrast, len(labels))
 
     def finish(self) -> None:
         self.state[PREVIOUS] = self.network.flat.clone()

@@ -94,7 +94,7 @@ def room_for_the_status(folder: Path) -> Iterator[None]:
 
 
 def set_status(folder: Path, status: str, error: str = "", **changes: Any) -> None:
-    info = {key: value for key, value in read_json(folder / "run.json").items() if key != "error"}
+    info = {key: value for key, value in read_json(folder / "run.json").items() if key not in ("error", "ended_early")}
     write_json(
         folder / "run.json", {**info, **changes, "status": status, **({"error": error} if error else {})}, indent=2
     )

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from fedflower.base.errors import InputError
 from fedflower.config import Config
+from fedflower.runs.scores import SCORES_FILE, TestScores, Which
 
 if TYPE_CHECKING:
     from fedflower.strategies import Traits
@@ -45,10 +46,39 @@ class Run:
     @property
     def has_learned(self) -> bool:
         """False where the last model is no better than always guessing the commonest class of the test images."""
-        last: dict[str, Any] = next(
-            (line for line in reversed(self.metrics) if line.get("test_accuracy") is not None), {}
-        )
-        return last.get("test_accuracy", 1) > (last.get("majority_accuracy") or -1) + 1e-9
+        return self._last_evaluation.get(self.metric, 1) > (self.majority or -1) + 1e-9
+
+    @property
+    def metric(self) -> str:
+        """The field by which to judge the run: balanced accuracy where the test images' classes are imbalanced."""
+        return "balanced_accuracy" if self._last_evaluation.get("imbalanced") else "test_accuracy"
+
+    @property
+    def majority(self) -> float | None:
+        """What always guessing the commonest class scores by that metric."""
+        return self._last_evaluation.get(f"majority_{self.metric.removeprefix('test_')}")
+
+    @property
+    def best_round(self) -> int | None:
+        """The round of best.safetensors. None without validation images."""
+        return next((line["best_round"] for line in reversed(self.metrics) if "best_round" in line), None)
+
+    @property
+    def last_round(self) -> int:
+        """At which the run has ended, or is meant to."""
+        return int(self.info["ended_early"]["round"]) if self.info.get("ended_early") else self.config.num_server_rounds
+
+    def scores(self, which: Which = "final") -> TestScores | None:
+        file = self.path / SCORES_FILE
+        stored = read_json(file).get(which) if file.exists() else None
+        try:
+            return TestScores.from_json(stored) if stored else None
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise InputError(f"{file} is damaged: it does not hold a model's scores.") from None
+
+    @cached_property
+    def _last_evaluation(self) -> dict[str, Any]:
+        return next((line for line in reversed(self.metrics) if line.get("test_accuracy") is not None), {})
 
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
@@ -61,18 +91,28 @@ class Run:
         file = self.path / "partition.json"
         return read_json(file)["clients"] if file.exists() else None
 
+    @cached_property
+    def validation(self) -> list[list[int]]:
+        """Each client's rows that were held out for validation. Empty where the server held none out."""
+        file = self.path / "partition.json"
+        return read_json(file).get("validation", []) if file.exists() else []
+
     def curve(self, name: str) -> dict[int, float]:
         """One metric by round, for the rounds that have it."""
         return {line["round"]: line[name] for line in self.metrics if line.get(name) is not None}
 
     def accuracy(self, name: str = "test_accuracy") -> dict[str, float]:
-        """`final`, `best`, and `last10`: the mean of the evaluations in the last ten rounds. Empty before any."""
+        """`final`, `best`, and `last10`: the mean of the evaluations in the last ten rounds. Empty before any.
+
+        With validation images there is `selected` too, the score of the model that they chose.
+        """
         curve = self.curve(name)
         if not curve:
             return {}
         last_round = max(curve)
         recent = [value for number, value in curve.items() if number > last_round - 10]
-        return {"final": curve[last_round], "best": max(curve.values()), "last10": sum(recent) / len(recent)}
+        found = {"final": curve[last_round], "best": max(curve.values()), "last10": sum(recent) / len(recent)}
+        return found | ({"selected": curve[self.best_round]} if self.best_round in curve else {})
 
 
 def load_run(folder: str | Path) -> Run:

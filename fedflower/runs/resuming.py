@@ -22,7 +22,9 @@ class Resumption:
 
     @property
     def is_complete(self) -> bool:
-        return self.run.status == "finished" and self.checkpoint.round == self.config.num_server_rounds
+        limits = [(each.num_server_rounds, each.patience, each.dp_epsilon) for each in (self.config, self.run.config)]
+        has_ended = self.checkpoint.round == self.config.num_server_rounds or limits[0] == limits[1]
+        return self.run.status == "finished" and has_ended
 
     def check_code(self, hash_of: Callable[[str], str] = source_hash) -> None:
         if (changed := changed_plugins(self.run, hash_of)) and not self.config.accept_changed_code:
@@ -59,6 +61,10 @@ def plan_resumption(settings: Mapping[str, Any]) -> Resumption:
         differences = "; ".join(f"{key} was {before[key]!r:.60}, and is now {now[key]!r:.60}" for key in changed)
         raise InputError(
             f"Cannot resume {run.path} with a changed config: {differences}. Undo the change, or start a new run."
+        )
+    if config.dp_epsilon < run.config.dp_epsilon:
+        raise InputError(
+            f"{run.path} was calibrated to dp-epsilon = {run.config.dp_epsilon:g}, which cannot be lowered."
         )
     recorded = [line["round"] for line in run.metrics[: checkpoint.round]]
     if recorded != list(range(1, checkpoint.round + 1)):

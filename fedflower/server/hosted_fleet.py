@@ -11,9 +11,10 @@ from flwr.serverapp import Grid
 from fedflower.base.text import printable
 from fedflower.client.deadline import GRACE_SECONDS
 from fedflower.experiment.preparation import Experiment
-from fedflower.protocol.messages import HAS_STATE, STATE, TASK
+from fedflower.protocol.messages import HAS_STATE, NOISE, STATE, TASK
 from fedflower.runs.checkpoint import checkpoint_folder
 from fedflower.runs.client_states import ClientStates
+from fedflower.server.budget import Budget
 from fedflower.server.roster import Roster
 from fedflower.strategies import DROPPED_OUT, Fleet, Model, WindowedGrid, from_record, slot_key, to_record
 
@@ -30,6 +31,12 @@ class HostError(RuntimeError):
     """The machine that simulates the clients has failed, which says nothing about any of them."""
 
 
+def client_names(experiment: Experiment, roster: Roster) -> list[str]:
+    dataset, devices = experiment.inputs.dataset, roster.names
+    sites = dict(enumerate(dataset.owner_names if dataset else ()))
+    return [devices.get(client) or sites.get(client, "") for client in range(experiment.config.num_clients)]
+
+
 class HostedFleet(Fleet):
     def __init__(self, experiment: Experiment, roster: Roster, run_folder: Path, state_rounds: dict[int, int]) -> None:
         self.config = config = experiment.config
@@ -37,7 +44,7 @@ class HostedFleet(Fleet):
             config.num_clients,
             seed=config.seed,
             quorum=config.quorum,
-            dropout_rate=config.dropout_rate,
+            dropout_rate=0 if config.traits.pools_data else config.dropout_rate,
             folder=checkpoint_folder(run_folder),
         )
         self.experiment, self.roster = experiment, roster
@@ -46,6 +53,7 @@ class HostedFleet(Fleet):
         self.failing: set[int] = set()
         self.seconds_per_client = 1.0
         self.on_model: Callable[[int, int, Model], None] = lambda server_round, client, model: None
+        self.budget: Budget | None = None
         self._checkpoint_rounds = dict(state_rounds)
         self._turns = count()
 
@@ -59,10 +67,15 @@ class HostedFleet(Fleet):
         if not (simulation := self.roster.simulation):
             return WindowedGrid(grid, None, patience=patience, poll_seconds=0.25, spool_folder=self.store.folder)
         window = MESSAGES_PER_WORKER * simulation.workers
-        return WindowedGrid(grid, window, patience=patience * _MOST_CLIENTS_PER_MESSAGE, retries=1)
+        retries = int(self.config.dp_level != "image")  # a private turn that runs again must be paid for again
+        return WindowedGrid(grid, window, patience=patience * _MOST_CLIENTS_PER_MESSAGE, retries=retries)
 
     def refresh(self, grid: Grid) -> None:
         self.roster.refresh(grid, self.failing)
+
+    def round_begins(self, server_round: int, clients: Sequence[int]) -> None:
+        if self.budget:
+            self.budget.pay_for(server_round, clients)
 
     def round_ended(self, failures: Mapping[int, str], metrics: Mapping[int, Mapping[str, float]]) -> None:
         self.failing = {client for client, why in failures.items() if why != DROPPED_OUT}
@@ -79,9 +92,7 @@ class HostedFleet(Fleet):
     @property
     def names(self) -> list[str]:
         """By client: its device's name, or its site's. Empty where it has neither."""
-        dataset = self.experiment.inputs.dataset
-        sites = dict(enumerate(dataset.owner_names if dataset else ()))
-        return [self.roster.names.get(client) or sites.get(client, "") for client in range(self.num_clients)]
+        return client_names(self.experiment, self.roster)
 
     def describe(self, clients: Sequence[int]) -> str:
         names = self.names
@@ -102,10 +113,17 @@ class HostedFleet(Fleet):
             yield roster.hosts[next(self._turns) % len(roster.hosts)], list(clients[done : done + size])
             done += size
 
+    def evaluates(self, server_round: int) -> bool:
+        return self.config.evaluates(server_round) or bool(self.budget and self.budget.last_round == server_round)
+
     def evaluations(self, server_round: int) -> list[str]:
-        if not self.config.evaluates(server_round):
+        if not self.evaluates(server_round):
             return []
-        wanted = {"global": self.experiment.inputs.dataset is None, "personalised": self.experiment.scores_personalised}
+        wanted = {
+            "global": self.experiment.inputs.dataset is None,
+            "validation": self.config.validation_share and any(self.roster.fingerprints.values()),
+            "personalised": self.experiment.scores_personalised,
+        }
         return [name for name, is_wanted in wanted.items() if is_wanted]
 
     def attach(self, content: RecordDict, slot: int, client: int) -> None:
@@ -114,7 +132,11 @@ class HostedFleet(Fleet):
         if own_data := self.roster.fingerprints.get(client):
             task["fingerprint"] = own_data
         elif inputs.dataset:
-            task["fingerprint"], task["rows"] = inputs.dataset.fingerprint, inputs.rows[client].astype("<i8").tobytes()
+            # A personalised score follows the client's own labels, also where the images are pooled.
+            rows = inputs.rows if "scores" in content.config_records["config"] else inputs.training_rows
+            task["fingerprint"], task["rows"] = inputs.dataset.fingerprint, rows[client].astype("<i8").tobytes()
+        if self.budget and self.config.dp_level == "image":
+            task[NOISE] = self.budget.noise_of(client)
         if self.shares_disk:
             task["state-folder"] = str(self.states.folder)
         elif self.roster.simulation:

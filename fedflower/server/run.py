@@ -11,13 +11,14 @@ from typing import Any
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
-from fedflower.base.errors import RunError
+from fedflower.base.errors import InputError, RunError
 from fedflower.base.plugins import loaded_hash
 from fedflower.config import Config
 from fedflower.experiment.graphs import match_graph_to_names, topology_of
-from fedflower.experiment.inputs import Inputs
+from fedflower.experiment.inputs import POOLING_NEEDS_ALL_IMAGES, Inputs
 from fedflower.experiment.planning import check_disk
 from fedflower.experiment.preparation import Experiment
+from fedflower.privacy.ledger import LEDGER_FILE
 from fedflower.protocol.events import FolderChosen, emit
 from fedflower.protocol.messages import Job, settings_for_nodes
 from fedflower.runs.checkpoint import Checkpoint, checkpoint_folder, damaged
@@ -34,8 +35,10 @@ from fedflower.runs.folder import (
 from fedflower.runs.plugin_hashes import changed_plugins, plugin_hashes, plugin_specs
 from fedflower.runs.reader import Run, load_run
 from fedflower.runs.resuming import plan_resumption
+from fedflower.server.budget import Budget
 from fedflower.server.hosted_fleet import HostedFleet, HostError
-from fedflower.server.observers import Recorder, RunContext
+from fedflower.server.observers import EarlyEnd, Recorder, RunContext
+from fedflower.server.observers.best_model import BestModel, best_copy
 from fedflower.server.roster import Roster
 from fedflower.server.run_folder import reopen, write_new_run
 from fedflower.server.summaries import conclude, explain_stop, introduce
@@ -57,6 +60,8 @@ def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
         emit(FolderChosen(folder=folder))
         roster = Roster(inputs, folder / LOCK_FILE, inputs.classes, {})
         with _assembled(roster, grid):
+            if inputs.config.traits.pools_data and any(roster.fingerprints.values()):
+                raise InputError(POOLING_NEEDS_ALL_IMAGES)
             inputs = _matched_to_devices(inputs, roster)
             experiment = replace(experiment or Experiment.prepare(inputs, roster.classes, device), inputs=inputs)
             check_disk(experiment, folder, simulated=roster.simulation is not None)
@@ -68,7 +73,8 @@ def _resume(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
     run, checkpoint = resumption.run, resumption.checkpoint
     emit(FolderChosen(folder=run.path))
     if resumption.is_complete:
-        return [f"All {checkpoint.round} rounds were already finished."]
+        early = run.info.get("ended_early")
+        return [f"All {checkpoint.round} rounds were already finished.", *([early["reason"]] if early else [])]
     resumption.check_code(loaded_hash)
     set_up_process(resumption.config, threads=1)
     experiment = reopen(resumption, scoring_device(resumption.config).type)
@@ -112,26 +118,31 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
         raise damaged(str(error)) from None
     for client, server_round in checkpoint.state_rounds.items() if roster.simulation else ():
         fleet.states.load(client, server_round)
+    best_round = checkpoint.observers.get(BestModel.__name__, {}).get("round")
+    if best_round and not best_copy(folder, best_round).is_file():
+        raise damaged(f"{best_copy(folder, best_round)} is missing")
+    if config.dp_level != "none":
+        fleet.budget = _budget(load_run(folder), fleet, strategy, checkpoint)
 
     # All is verified: only from here on does a stored run change.
     try:
         with room_for_the_status(folder):
             if checkpoint.strategy:
                 fleet.store.prune()
-            set_status(folder, "running", **_code_changes(load_run(folder), checkpoint), **_names(fleet, folder))
+            set_status(folder, "running", **_code_changes(load_run(folder), checkpoint), **_facts(fleet, folder))
             write_config(folder, config)
             cut_metrics(folder, checkpoint.round)
             introduce(experiment, roster, checkpoint)
             job = _job(load_run(folder), experiment, strategy)
-            _rounds(
+            early = _rounds(
                 grid, RunContext(folder, experiment, job, fleet, strategy, checkpoint.round + 1), arrays, checkpoint
             )
-        set_status(folder, "finished", **_names(fleet, folder))
+        set_status(folder, "finished", **_facts(fleet, folder), **early)
     except BaseException as error:
         status, message = explain_stop(error, folder)
         with suppress(OSError):
             fleet.store.discard_unfinished()
-            set_status(folder, status, message, **_names(fleet, folder))
+            set_status(folder, status, message, **_facts(fleet, folder))
         if isinstance(error, QuorumError | OSError | HostError | MemoryError):
             raise RunError(message) from None
         raise
@@ -140,31 +151,50 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
     return conclude(load_run(folder), time.perf_counter() - began)
 
 
-def _rounds(grid: Grid, run: RunContext, arrays: ArrayRecord, checkpoint: Checkpoint) -> None:
+def _rounds(grid: Grid, run: RunContext, arrays: ArrayRecord, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns what run.json says of an early end."""
     config, message_config = run.experiment.config, ConfigRecord({"job": run.job.model_dump_json()})
     with closing(Recorder(run, checkpoint)) as recorder:
         run.fleet.on_model = recorder.on_client_model
-        result = run.strategy.start(
-            run.fleet.windowed(grid),
-            arrays,
-            config.num_server_rounds,
-            config.round_timeout or None,
-            message_config,
-            message_config,
-            first_round=run.first_round,
-            on_round=recorder.on_round,
-        )
+        try:
+            if reason := recorder.reason_to_end(checkpoint.round):
+                raise EarlyEnd(reason, checkpoint.round, from_record(arrays))
+            result = run.strategy.start(
+                run.fleet.windowed(grid),
+                arrays,
+                config.num_server_rounds,
+                config.round_timeout or None,
+                message_config,
+                message_config,
+                first_round=run.first_round,
+                on_round=recorder.on_round,
+            )
+        except EarlyEnd as end:
+            run.export(end.model, end.server_round, run.folder / "model.safetensors")
+            return {"ended_early": {"round": end.server_round, "reason": str(end)}}
     run.export(from_record(result.arrays), config.num_server_rounds, run.folder / "model.safetensors")
+    return {}
 
 
-def _names(fleet: HostedFleet, folder: Path) -> dict[str, Any]:
-    """A device that joins late brings its name, and one that is away keeps it."""
+def _budget(run: Run, fleet: HostedFleet, strategy: RoundStrategy, checkpoint: Checkpoint) -> Budget:
+    is_new = "privacy" not in run.info and not (run.path / LEDGER_FILE).exists()
+    budget = Budget(fleet.experiment.inputs, fleet.roster, strategy, run.path, is_new)
+    if not budget.allows(checkpoint.round + 1):
+        if run.status == "finished" or not checkpoint.round:
+            raise InputError(f"{run.path} has spent its privacy budget. {budget.why_it_ends}")
+        budget.last_round = checkpoint.round
+    return budget
+
+
+def _facts(fleet: HostedFleet, folder: Path) -> dict[str, Any]:
+    """For run.json. A device that joins late brings its name, and one that is away keeps it."""
     stored = load_run(folder).info.get("client_names") or [""] * fleet.num_clients
     names = [
         before if before and now in ("", f"device-{client}") else now
         for client, (now, before) in enumerate(zip(fleet.names, stored, strict=True))
     ]
-    return {"client_names": names} if any(names) else {}
+    privacy = {"privacy": fleet.budget.summary()} if fleet.budget else {}
+    return privacy | ({"client_names": names} if any(names) else {})
 
 
 def _code_changes(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from fedflower.runs.folder import write_config
 from fedflower.runs.plugin_hashes import plugin_hashes
 from fedflower.runs.reader import FORMAT_VERSION
 from fedflower.runs.resuming import Resumption
+from fedflower.server.hosted_fleet import client_names
 from fedflower.server.roster import Roster
 from fedflower.training.device import gpu_names
 
@@ -35,31 +36,39 @@ _INITIAL = "initial.safetensors"
 def write_new_run(folder: Path, experiment: Experiment, roster: Roster) -> Checkpoint:
     """run.json comes last: a folder that has one can be resumed."""
     inputs, initial = experiment.inputs, save(experiment.initial_state)
-    partition = [rows.tolist() for rows in inputs.rows]
+    partition, validation = ([rows.tolist() for rows in each] for each in (inputs.rows, inputs.validation))
+    links = inputs.links(client_names(experiment, roster))
     write_bytes(checkpoint_folder(folder) / _INITIAL, initial)
     checkpoint = Checkpoint(
         round=0,
         settings={key: value for key, value in experiment.config.to_dict().items() if key not in OPERATIONAL_KEYS},
         initial_checksum=checksum(initial),
         segments_checksum=_segments_checksum(experiment),
-        partition_checksum=checksum(partition),
+        partition_checksum=checksum(partition + validation),
         device_fingerprints=roster.fingerprints,
     )
     checkpoint.commit(folder)
     write_config(folder, experiment.config)
     if inputs.dataset:
-        write_json(folder / "partition.json", {"clients": partition})
+        write_json(
+            folder / "partition.json", {"clients": partition} | ({"validation": validation} if validation else {})
+        )
         write_json(folder / "labels.json", {"counts": label_counts(inputs.dataset, inputs.rows).tolist()})
-    write_json(folder / "run.json", _description(experiment, roster), indent=2)
+    write_json(
+        folder / "run.json", _description(experiment, roster) | ({"links": links.to_json()} if links else {}), indent=2
+    )
     return checkpoint
 
 
 def reopen(resumption: Resumption, device: str = "cpu") -> Experiment:
     """The stored run's experiment, with its own split and first model. No file is changed."""
     run, checkpoint = resumption.run, resumption.checkpoint
-    if checksum(run.partition or []) != checkpoint.partition_checksum:
+    if checksum((run.partition or []) + run.validation) != checkpoint.partition_checksum:
         raise damaged(f"{run.path / 'partition.json'} differs from what was written")
-    inputs = Inputs.load(resumption.config, [np.array(rows, dtype=np.int64) for rows in run.partition or []], run.info)
+    rows, validation = (
+        [np.array(own, dtype=np.int64) for own in each] for each in (run.partition or [], run.validation)
+    )
+    inputs = Inputs.load(resumption.config, rows, run.info, validation)
     if (inputs.dataset and inputs.dataset.fingerprint) != (run.info["data"] and run.info["data"]["fingerprint"]):
         raise InputError(
             f"Cannot resume {run.path}: dataset = {inputs.config.dataset!r} is not the data that the run began with. "

@@ -37,6 +37,10 @@ def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) ->
         notes.append(f"{key} = {changes[key]!s:.60} has no effect here. It is read only where {read_where(KEYS[key])}.")
     if config.device != "cuda" and (cause := why_no_gpu()):
         notes.append(cause)
+    if config.dp_level != "none":
+        notes.append("Privacy takes its randomness from the operating system, so this run does not repeat.")
+        if config.normalization == "dataset":
+            notes.append("The images' mean and deviation are not private, so normalization = half takes their place.")
     if config.fast_path and not experiment.network.fast:
         notes.append("The fast path is off, since it would not be exact for this model, or for a part of this method.")
     if simulation and simulation.gpu_ids:
@@ -84,11 +88,24 @@ def explain_stop(error: BaseException, folder: Path) -> tuple[str, str]:
 
 def conclude(run: Run, seconds: float) -> list[str]:
     lines = [f"Finished {len(run.metrics)} rounds in {machine.in_time(seconds)}."]
-    for name, label in (("test_accuracy", "Test accuracy"), ("personalised_accuracy", "Personalised accuracy")):
+    if early := run.info.get("ended_early"):
+        lines.append(early["reason"])
+    labels = {"test_accuracy": "Test accuracy", "personalised_accuracy": "Personalised accuracy"}
+    for name, label in ({run.metric: "Balanced accuracy"} | labels).items():
         if found := run.accuracy(name):
             lines.append(
                 f"{label} {found['final']:.1%} (best {found['best']:.1%}, last ten rounds {found['last10']:.1%})."
             )
+    if (selected := run.accuracy(run.metric).get("selected")) is not None:
+        lines.append(
+            f"Validation chose round {run.best_round} for best.safetensors, whose test score is {selected:.1%}."
+        )
+    if seconds_by_round := run.curve("simulated_seconds"):
+        lines.append(f"On these links the rounds would take {machine.in_time(sum(seconds_by_round.values()))}.")
+    if privacy := run.info.get("privacy"):
+        lines.append(
+            f"Each {privacy['level']} is protected with epsilon {privacy['epsilon']:.3g} and delta {privacy['delta']:g}."
+        )
     if failures := sum(len(line["failed_clients"]) for line in run.metrics):
         lines.append(f"Clients missed {failures} turns; metrics.jsonl names each cause.")
     lines += run_warnings(run)

@@ -2,7 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -11,25 +11,38 @@ from torch.nn import functional
 from fedflower.base.seeds import generator
 from fedflower.config import Config
 from fedflower.models.network import Network
+from fedflower.runs.tally import Tally
 from fedflower.training.client_data import ClientData
 
 
 def score(network: Network, data: ClientData, threads: int = 1) -> tuple[float, float]:
-    """Mean cross-entropy, and accuracy in 0..1. Threads take whole batches, so they do not change the result."""
+    """Mean cross-entropy, and accuracy in 0..1."""
+    loss_sum, predicted = classify(network, data, threads)
+    return loss_sum / len(data), int((predicted == data.split.labels[data.rows]).sum()) / len(data)
+
+
+def tally(network: Network, data: ClientData, threads: int = 1) -> Tally:
+    loss_sum, predicted = classify(network, data, threads)
+    return Tally.of(data.split.labels[data.rows], predicted, loss_sum)
+
+
+def classify(network: Network, data: ClientData, threads: int = 1) -> tuple[float, np.ndarray]:
+    """The summed cross-entropy, and each image's class. Threads take whole batches, so they do not change either."""
     network.module.eval()
 
     @torch.no_grad()
-    def score_part(part: int) -> list[tuple[float, int]]:
+    def classify_part(part: int) -> list[tuple[float, np.ndarray]]:
         outputs = ((network(images), labels) for images, labels in data.in_order(part=part, parts=threads))
         return [
-            (float(functional.cross_entropy(logits, labels, reduction="sum")), int((logits.argmax(1) == labels).sum()))
+            (float(functional.cross_entropy(logits, labels, reduction="sum")), logits.argmax(1).cpu().numpy())
             for logits, labels in outputs
         ]
 
     with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        parts = pool.map(score_part, range(threads)) if threads > 1 else [score_part(0)]
-        losses, hits = zip(*chain.from_iterable(parts), strict=True)
-    return math.fsum(losses) / len(data), sum(hits) / len(data)
+        parts = pool.map(classify_part, range(threads)) if threads > 1 else [classify_part(0)]
+        batches = [batch for dealt in zip_longest(*parts) for batch in dealt if batch]
+    predicted = np.concatenate([np.zeros(0, dtype=np.int64), *(classes for _, classes in batches)])
+    return math.fsum(loss for loss, _ in batches), predicted
 
 
 def fixed_sample(rows: np.ndarray, size: int) -> np.ndarray:

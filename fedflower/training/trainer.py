@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, islice
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fedflower.base.seeds import generator
 from fedflower.config import Config
@@ -16,6 +18,17 @@ from fedflower.training.optimizer import Optimizer, fresh_moments
 from fedflower.training.schedules import learning_rate
 
 Gradients = Callable[[Tensor, Tensor], tuple[Tensor, list[Tensor]]]
+
+
+def freeze_untrained(config: Config, network: Network) -> None:
+    if config.train_only == "head":
+        for segment in network.parameters:
+            if not network.in_a_head(segment):
+                network.tensors[segment.name].requires_grad_(False)
+
+
+def trains_batchnorm(config: Config, network: Network) -> bool:
+    return config.train_only == "all" and bool(network.batchnorm_modules())
 
 
 @dataclass(frozen=True)
@@ -45,8 +58,9 @@ class Trainer:
         self.config, self.network, self.data = config, network, data
         self.client, self.server_round, self.state = client, server_round, state
         # BatchNorm has no statistics for a single image.
-        self._smallest_batch = 2 if network.batchnorm_modules() else 1
+        self._smallest_batch = 2 if trains_batchnorm(config, network) else 1
         self.images_seen = 0
+        self.has_used_its_loss = False
         # For dropout, and whatever else a model or a rule draws from torch.
         torch.default_generator.manual_seed(seed := int(self.generator("torch").integers(2**63)))
         if network.device.type == "cuda":
@@ -64,6 +78,18 @@ class Trainer:
             if len(labels) >= self._smallest_batch:
                 self.images_seen += len(labels)
                 yield images, labels
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The run's `loss`. The balanced one is from "Long-tail learning via logit adjustment" (Menon et al.)."""
+        self.has_used_its_loss = True
+        if self.config.loss == "balanced":
+            logits = logits + self._log_counts
+        return functional.cross_entropy(logits, labels)
+
+    @cached_property
+    def _log_counts(self) -> Tensor:
+        counts = torch.bincount(self.data.labels, minlength=self.network.architecture.num_classes)
+        return counts.to(self.network.dtype).log1p()
 
     def differentiate(self, loss: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
         """A flat gradient per segment; zeros for those that the loss does not depend on."""
@@ -100,12 +126,11 @@ class Trainer:
             config, network.flat, segments, moments or fresh_moments(config, network.flat), correction
         )
         rng = self.generator(purpose)
-        whole, rest = divmod(len(self.data), config.batch_size)
-        per_epoch = whole + (rest >= self._smallest_batch)
+        per_epoch = self._steps_per_epoch()
         steps = (steps or epochs * per_epoch) if per_epoch else 0
         batches = islice((batch for _ in count() for batch in self.batches(rng)), steps)
 
-        network.module.train()
+        network.module.train(config.train_only == "all")
         loss_sum, rate_sum, images_before = network.flat.new_zeros(()), 0.0, self.images_seen
         first_loss = network.flat.new_zeros(())
         for step, (inputs, labels) in enumerate(batches):
@@ -118,3 +143,7 @@ class Trainer:
             first_loss = first_loss if step else loss.detach()
         images = self.images_seen - images_before
         return Fit(float(loss_sum) / max(images, 1), images, rate_sum, float(first_loss))
+
+    def _steps_per_epoch(self) -> int:
+        whole, rest = divmod(len(self.data), self.config.batch_size)
+        return whole + (rest >= self._smallest_batch)

@@ -50,11 +50,13 @@ def problems(flower, folder, settings):
 def test_a_method_keeps_the_contract(flower, tmp_path, case):
     assert problems(flower, tmp_path, case) == {}
     run = load_run(tmp_path / "whole")
-    is_personal = case.get("local-rule") in ("fedala", "ditto", "fedbn", "fedbabu") or case.get("strategy") == "pfedla"
+    is_personal = case.get("local-rule") in ("fedala", "ditto", "fedbn", "fedbabu")
+    is_personal |= case.get("strategy") in ("pfedla", "alone")
     assert ("personalised_accuracy" in run.metrics[-1]) == is_personal
     says_nothing = any(":" in case.get(key, "") for key in ("strategy", "aggregator", "compression"))
     assert run.info["fast_path"] == (not says_nothing or "OuterMomentum" in name_of(case))
-    assert any(line["failures"] for line in load_run(tmp_path / "dropouts").metrics)
+    has_dropouts = any(line["failures"] for line in load_run(tmp_path / "dropouts").metrics)
+    assert has_dropouts == (case.get("strategy") != "pooled")
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ FOR_REPORTS = {"jinja2", "matplotlib"}
 def test_a_device_needs_the_same_versions_but_no_ray_and_nothing_for_reports():
     wanted = (line for line in PROJECT["dependencies"] if Requirement(line).name not in FROM_FLOWER | FOR_REPORTS)
     listed = [line for line in (ROOT / "device-requirements.txt").read_text().splitlines() if not line.startswith("#")]
-    assert listed == [line.replace("flwr[simulation]", "flwr") for line in wanted]
+    assert listed == [line.replace("simulation,", "") for line in wanted]
 
 
 def test_flower_brings_ray_on_every_python_that_is_admitted():

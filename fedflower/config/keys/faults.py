@@ -15,7 +15,10 @@ class FaultKeys(Keys):
         "", "The devices that take part, by name, as clients 0, 1, ...; their count is `num-clients`",
         is_list=True, stays_on_server=True, changes_step_cost=False,
     )  # fmt: skip
-    dropout_rate: float = key(0.0, "Seeded chance that a client misses a round", ge=0, lt=1)
+    dropout_rate: float = key(
+        0.0, "Seeded chance that a client misses a round", ge=0, lt=1,
+        read=When("the images are not pooled", lambda _, traits: not traits.pools_data),
+    )  # fmt: skip
     faulty_clients: str = key(
         "", "Clients that simulate a `fault`, such as `0-2,7`", is_list=True, changes_step_cost=False
     )

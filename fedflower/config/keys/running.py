@@ -41,6 +41,9 @@ class OutputKeys(Keys):
     )
     report: bool = key(True, "Write report.html when the run ends", Role.OPERATION)
     tensorboard: bool = key(False, "Also log to TensorBoard, in the run folder", Role.OPERATION)
+    tracker: Literal["none", "mlflow", "wandb"] = key(
+        "none", "Also log to MLflow or to Weights & Biases", Role.OPERATION, stays_on_server=True
+    )
     resume: str = key("", "A run folder to continue, with its own config", Role.LAUNCH)
     resume_rounds: int = key(
         0, "With `resume`: extend the run to this many rounds in all", Role.LAUNCH, ge=0, le=MAX_ROUNDS

@@ -23,6 +23,10 @@ class TrainingKeys(Keys):
         0, "Steps per round; above 0 it wins over `local-epochs`", ge=0, le=10**7, changes_step_cost=False
     )
     batch_size: int = key(10, "Images per step", ge=1, le=65_536)
+    loss: Literal["cross-entropy", "balanced"] = key(
+        "cross-entropy", "`balanced` corrects for how rare each class is among a client's images"
+    )
+    train_only: Literal["all", "head"] = key("all", "`head` freezes the rest of the model, BatchNorm's statistics too")
     augment: Literal["none", "crop-flip", "resized-crop"] = key("none", "Augmentation of training batches")
     lr_schedule: Literal["exponential", "cosine", "inverse-step"] = key("exponential", "How the step size changes")
     lr_decay: float = key(0.998, "Factor per round", read=when("lr-schedule", "exponential"), gt=0, le=1)

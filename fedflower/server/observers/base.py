@@ -1,6 +1,6 @@
-"""An observer sees each finished round, and never changes the training."""
+"""An observer sees each finished round, and never changes a weight."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ from safetensors.torch import save
 from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.messages import Job
 from fedflower.runs.atomic import write_bytes
+from fedflower.runs.scores import TestScores, Which
+from fedflower.runs.tally import Tally
 from fedflower.server.hosted_fleet import HostedFleet
 from fedflower.strategies import Model, RoundStrategy
 
@@ -33,6 +35,10 @@ class FinishedRound:
     model: Model
     line: dict[str, Any]
     """Its line of metrics.jsonl, as far as the observers before have filled it."""
+    scores: dict[Which, TestScores] = field(default_factory=dict)
+    """Under "final", if it was evaluated."""
+    validation: dict[str, Tally] = field(default_factory=dict)
+    """By who holds the images."""
 
 
 class Observer:
@@ -52,6 +58,19 @@ class Observer:
 
     def record(self, finished: FinishedRound) -> None:
         """The line is complete."""
+
+    def begin(self) -> None:
+        """`state` is in place, and the first round is about to start."""
+
+    def reason_to_end(self) -> str:
+        """A sentence, where the run should take no further round."""
+        return ""
+
+    def before_commit(self) -> None:
+        """The last chance to store a file to which `state` points."""
+
+    def committed(self, state: dict[str, Any]) -> None:
+        """A checkpoint with this state is on disk, so the files of earlier ones may go."""
 
     def close(self) -> None:
         """The run has ended, however that came about."""

@@ -1,19 +1,19 @@
-"""The observers that fill a round's line: who trained, what travelled, and the scores."""
+"""The observers that fill a round's line: who trained, what travelled, how long that took, and the privacy spent."""
 
-import time
 from typing import Any
 
 import numpy as np
 
-from fedflower.base import machine
-from fedflower.experiment.worker import Worker
-from fedflower.protocol.messages import HAS_STATE, TEST_SHARE
+from fedflower.clock.links import Links
+from fedflower.clock.rounds import Clock, Transfers
+from fedflower.protocol.events import note
+from fedflower.protocol.messages import HAS_STATE, TURNS_PAID
+from fedflower.runs.reader import load_run
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
 from fedflower.strategies import DROPPED_OUT
-from fedflower.training.scoring import fixed_sample, score
 
-_GAP_SAMPLE = 2000
 _SUMMED = ("images", "seconds_training", "seconds_mixing")
+_NOT_AVERAGED = (*_SUMMED, HAS_STATE, TURNS_PAID, "client_accuracy")
 
 
 class Participation(Observer):
@@ -22,7 +22,7 @@ class Participation(Observer):
         training, reports = strategy.training, strategy.training.metrics
         total = {name: sum(metrics.get(name, 0) for metrics in reports.values()) for name in _SUMMED}
         failures = {c: f"in evaluation: {why}" for c, why in strategy.evaluation.failures.items() if why != DROPPED_OUT}
-        means = {k: v for k, v in training.mean_metrics().items() if k not in (*_SUMMED, HAS_STATE, "client_accuracy")}
+        means = {k: v for k, v in training.mean_metrics().items() if k not in _NOT_AVERAGED}
         line: dict[str, Any] = {
             "train_loss": None,
             **means,
@@ -61,37 +61,41 @@ class TrafficMeter(Observer):
             "bytes_busiest_client": int(traffic.busiest_client),
             "bytes_server": int(traffic.server),
             "bytes_total": int(traffic.total),
-            "bytes_uploaded": sum(strategy.training.uploads.values()),
+            "bytes_uploaded": 0 if self.run.job.traits.is_baseline else sum(strategy.training.uploads.values()),
             "bytes_relayed": strategy.training.relayed_bytes + strategy.evaluation.relayed_bytes,
         }
 
 
-class Scores(Observer):
-    """From the clients where they hold the test images or personalised models, and otherwise on the server."""
+class RoundClock(Observer):
+    """The transfers are noted in any case, so that a report can apply a links table afterwards."""
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
-        experiment, job, dataset = run.experiment, run.job, run.experiment.inputs.dataset
-        self._scorer = dataset and Worker(self.config, experiment.network, dataset, job.mean, job.std, job.traits)
+        links, topology = load_run(run.folder).info.get("links"), run.experiment.inputs.topology
+        self._clock = links and Clock(Links.from_json(links), run.job.traits, topology, self.config.round_overhead)
+
+    def begin(self) -> None:
+        for text in self._clock.links.notes if self._clock else ():
+            note(text)
 
     def measure(self, finished: FinishedRound) -> dict[str, Any]:
-        began = time.perf_counter()
-        scores = self._scores(finished) if self.config.evaluates(finished.number) else {}
-        finished.line["timing"]["evaluation"] = round(time.perf_counter() - began, 4)
-        return scores
+        strategy, reports = self.run.strategy, self.run.strategy.training.metrics
+        uploads = {} if self.run.job.traits.is_baseline else strategy.training.uploads
+        rows = [(c, strategy.downloads[c], uploads.get(c, 0), each.get("images", 0)) for c, each in reports.items()]
+        transfers = Transfers(*np.array(rows, dtype=np.int64).reshape(-1, 4).T)
+        timed = self._clock.fields(transfers, finished.number) if self._clock else {}
+        return {"transfers": transfers.to_json(), **timed}
 
-    def _scores(self, finished: FinishedRound) -> dict[str, Any]:
-        scores: dict[str, Any] = dict(self.run.strategy.evaluation.mean_metrics())
-        shares = [scores.pop(name) for name in list(scores) if name.startswith(TEST_SHARE)]
-        if scorer := self._scorer:
-            scorer.network.load(finished.model)
-            threads = machine.cores() if scorer.network.device.type == "cpu" else 1
-            scores["test_loss"], scores["test_accuracy"] = scorer.score_test(threads)
-            shares = scorer.test_shares()
-            if not any(
-                self.run.fleet.roster.fingerprints.values()
-            ):  # else the server does not know what was trained on
-                held = np.unique(np.concatenate(self.run.experiment.inputs.rows))
-                sample = scorer.data(scorer.dataset.train, fixed_sample(held, min(_GAP_SAMPLE, len(scorer.test_rows))))
-                scores["generalization_gap"] = scores["test_loss"] - score(scorer.network, sample, threads)[0]
-        return scores | ({"majority_accuracy": max(shares)} if shares else {})
+
+class PrivacySpent(Observer):
+    def measure(self, finished: FinishedRound) -> dict[str, Any]:
+        if not (budget := self.run.fleet.budget):
+            return {}
+        budget.hear_devices(self.run.strategy.training.metrics)
+        if not budget.allows(finished.number + 1):
+            budget.last_round = finished.number
+        return {"epsilon": budget.summary()["epsilon"]}
+
+    def reason_to_end(self) -> str:
+        budget = self.run.fleet.budget
+        return budget.why_it_ends if budget and budget.last_round is not None else ""

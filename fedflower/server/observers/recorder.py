@@ -7,26 +7,43 @@ from flwr.serverapp.strategy import Result
 from fedflower.protocol.events import RoundEnded, emit, note
 from fedflower.runs.checkpoint import Checkpoint
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
+from fedflower.server.observers.best_model import BestModel
 from fedflower.server.observers.files import InterimModel, KeptModels, MetricsFile, TensorBoard
-from fedflower.server.observers.measures import Participation, Scores, TrafficMeter
+from fedflower.server.observers.measures import Participation, PrivacySpent, RoundClock, TrafficMeter
 from fedflower.server.observers.notes import ClientNotes
+from fedflower.server.observers.scores import Scores
 from fedflower.server.observers.signals import ClientSignals
+from fedflower.server.observers.trackers import Tracker
 from fedflower.strategies import Model, from_record
 from fedflower.strategies.base import unstored_warning
 
 
 def observers_for(run: RunContext) -> list[Observer]:
+    config = run.experiment.config
     kinds: list[type[Observer]] = [
         Participation,
         TrafficMeter,
+        RoundClock,
+        PrivacySpent,
         Scores,
-        ClientSignals,
+        BestModel,
+        *[ClientSignals] * (config.dp_level == "none" and not run.job.traits.is_baseline),
         ClientNotes,
         MetricsFile,
         KeptModels,
         InterimModel,
+        *[TensorBoard] * config.tensorboard,
+        *[Tracker] * (config.tracker != "none"),
     ]
-    return [kind(run) for kind in kinds + [TensorBoard] * run.experiment.config.tensorboard]
+    return [kind(run) for kind in kinds]
+
+
+class EarlyEnd(Exception):
+    """The run is finished before its last round."""
+
+    def __init__(self, reason: str, server_round: int, model: Model) -> None:
+        super().__init__(reason)
+        self.server_round, self.model = server_round, model
 
 
 class Recorder:
@@ -36,7 +53,13 @@ class Recorder:
         for name, state in checkpoint.model_copy(deep=True).observers.items():
             if name in self.observers:
                 self.observers[name].state = state
+        for observer in self.observers.values():
+            observer.begin()
         self._round_began = time.perf_counter()
+
+    def reason_to_end(self, server_round: int) -> str:
+        reasons = (observer.reason_to_end() for observer in self.observers.values())
+        return next(filter(None, reasons), "") if server_round < self.run.experiment.config.num_server_rounds else ""
 
     def on_client_model(self, server_round: int, client: int, model: Model) -> None:
         for observer in self.observers.values():
@@ -52,10 +75,13 @@ class Recorder:
         self._round_began = now
         for observer in self.observers.values():
             observer.record(finished)
-        if server_round % config.checkpoint_every == 0 or server_round == config.num_server_rounds:
+        ending = self.reason_to_end(server_round)
+        if ending or server_round % config.checkpoint_every == 0 or server_round == config.num_server_rounds:
             self._commit(server_round)
         counts = {"rounds": config.num_server_rounds, "failed": len(finished.line["failed_clients"])}
         emit(RoundEnded.model_validate(finished.line | counts))
+        if ending:
+            raise EarlyEnd(ending, server_round, finished.model)
 
     def close(self) -> None:
         for observer in self.observers.values():
@@ -65,6 +91,8 @@ class Recorder:
         fleet, snapshot = self.run.fleet, self.run.strategy.snapshot()
         if snapshot.get("unstored") and not (self.checkpoint.strategy or {}).get("unstored"):
             note(f"This run could not be resumed. {unstored_warning(snapshot)}")
+        for observer in self.observers.values():
+            observer.before_commit()
         changes = {
             "round": server_round,
             "strategy": snapshot,
@@ -75,3 +103,5 @@ class Recorder:
         self.checkpoint = self.checkpoint.model_copy(update=changes, deep=True)
         self.checkpoint.commit(self.run.folder)
         fleet.checkpoint_committed()
+        for name, observer in self.observers.items():
+            observer.committed(self.checkpoint.observers.get(name, {}))

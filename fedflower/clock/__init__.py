@@ -1,0 +1,1 @@
+"""How long a round would take on a fleet with given links."""

@@ -1,0 +1,1 @@
+"""What a private run spends, and what it promises."""

@@ -1,0 +1,69 @@
+"""Epsilon and noise, from the Rényi accountant of Google's dp-accounting. Neighbouring data sets differ by one unit."""
+
+import logging
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fedflower.base.errors import InputError
+from fedflower.config import Config
+
+ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 80, 96, 128, 192, 256, 512, 1024)
+_LEAST_NOISE, _MOST_NOISE = 0.1, 1e5
+
+
+class Turn(NamedTuple):
+    """What one client, or the server, releases in one round: steps of the Gaussian mechanism on Poisson samples."""
+
+    noise_multiplier: float
+    sampling_rate: float
+    steps: int
+
+    @classmethod
+    def of_images(cls, config: Config, images: int, noise_multiplier: float = 0.0) -> Self:
+        batches = math.ceil(images / config.batch_size)
+        steps = (config.local_steps or config.local_epochs * batches) if images else 0
+        return cls(noise_multiplier, 1 / max(1, batches), steps)
+
+
+Spending = Mapping[Turn, int]
+"""How often each kind of turn was taken."""
+
+
+def epsilon(spending: Spending, delta: float) -> float:
+    from dp_accounting.rdp import compute_epsilon
+
+    costs = [count * turn.steps * _step_cost(*turn[:2]) for turn, count in spending.items() if count and turn.steps]
+    return float(compute_epsilon(ORDERS, sum(costs), delta)[0]) if costs else 0.0
+
+
+def calibrated(turn: Turn, turns: int, budget: float, delta: float) -> Turn:
+    """With the least noise, to 0.1%, at which `turns` of them stay within the budget."""
+    from scipy.optimize import brentq
+
+    def excess(log_noise: float) -> float:
+        spending = {turn._replace(noise_multiplier=math.exp(log_noise)): turns}
+        return math.log((epsilon(spending, delta) + 1e-12) / budget)
+
+    low, high = 0.0, math.log(_MOST_NOISE)
+    if excess(high) > 0:
+        raise InputError(f"No noise keeps {turns:,} rounds within dp-epsilon = {budget:g}. Raise it, or dp-delta.")
+    if excess(low) <= 0:
+        low, high = math.log(_LEAST_NOISE), low
+    log_noise = low if excess(low) <= 0 else brentq(excess, low, high, xtol=5e-4)
+    while excess(log_noise) > 0:
+        log_noise += 5e-4
+    return turn._replace(noise_multiplier=math.exp(log_noise))
+
+
+@lru_cache(maxsize=4096)
+def _step_cost(noise_multiplier: float, sampling_rate: float) -> np.ndarray:
+    import dp_accounting
+
+    # It warns of each order whose series is slow to converge. It leaves those out, which is the safe side.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    step = dp_accounting.PoissonSampledDpEvent(sampling_rate, dp_accounting.GaussianDpEvent(noise_multiplier))
+    return dp_accounting.rdp.RdpAccountant(ORDERS).compose(step).rdp

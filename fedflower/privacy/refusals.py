@@ -1,0 +1,35 @@
+"""Settings under which a guarantee would not hold."""
+
+from fedflower.base.errors import InputError
+from fedflower.config import Config
+from fedflower.config.keys.data import AUTO_RANGE
+from fedflower.data import Dataset
+from fedflower.data.pixels import USUAL_RANGES
+
+
+def check_settings(config: Config, trains_batchnorm: bool, rule_is_private: bool) -> None:
+    if config.dp_level == "none":
+        return
+    level = f"dp-level = {config.dp_level}"
+    if trains_batchnorm:
+        raise InputError(
+            f"{level} cannot protect the BatchNorm layers of {config.model}, whose statistics mix images and get no "
+            "noise. Set train-only = head, or choose a model without them, such as cnn, resnet18-gn or a ViT."
+        )
+    if config.dp_level == "image" and not rule_is_private:
+        raise InputError(
+            f"local-rule = {config.local_rule} reads the images outside the private step, so {level} would not hold. "
+            "Use plain or fedprox. A rule of your own that only calls `super().gradients` can declare `private = True`."
+        )
+    if config.dp_level == "image" and config.loss == "balanced":
+        raise InputError(f"loss = balanced counts a client's labels without noise, so {level} would not hold.")
+    if config.dp_level == "image" and config.precision == "bf16":
+        raise InputError(f"{level} clips in full precision. Set precision = float32.")
+
+
+def check_scaling(config: Config, dataset: Dataset) -> None:
+    if config.dp_level != "none" and config.pixel_range == AUTO_RANGE and dataset.pixel_range not in USUAL_RANGES:
+        raise InputError(
+            f"pixel-range = auto is measured on the images, which dp-level = {config.dp_level} does not cover. "
+            "Set it to the values for black and white, as LOW,HIGH."
+        )
