@@ -4,7 +4,6 @@ import gc
 import sys
 from logging import WARNING
 from pathlib import Path
-from typing import Any
 
 from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
@@ -12,6 +11,7 @@ from flwr.common import log
 from flwr.common.constant import ErrorCode
 
 from fedflower.client.answers import answer
+from fedflower.client.ray_pool import mend_flowers_pool
 from fedflower.client.warm import TrainerError, WarmTrainer, idle_seconds
 
 app = ClientApp()
@@ -57,14 +57,4 @@ def _warm_trainer(context: Context) -> WarmTrainer | None:
         return None
 
 
-def _let_ray_restart_dead_workers() -> None:
-    """Flower keeps handing messages to a dead worker, and has no setting for this. It imports us before any starts."""
-    if "flwr.simulation.app" in sys.modules:
-        from flwr.simulation.ray_transport.ray_actor import ClientAppActor
-
-        actor: Any = ClientAppActor
-        actor._default_options.update(max_restarts=-1, max_task_retries=1)
-        actor.__ray_metadata__.method_meta.max_task_retries["terminate"] = 0  # or Ray warns at every shutdown
-
-
-_let_ray_restart_dead_workers()
+mend_flowers_pool()

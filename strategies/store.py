@@ -88,14 +88,19 @@ class ModelStore:
     current: Generation
 
     def __init__(self, folder: Path | None = None) -> None:
-        if folder is None:
-            self._temporary = tempfile.TemporaryDirectory(prefix="fedflower-store-")
-            folder = Path(self._temporary.name)
-        self.folder = folder.resolve()
+        self._folder = folder and folder.resolve()
         self.files: dict[str, ArrayFile] = {}
         """What belongs to the current generation beside its models."""
         self._pinned: set[Path] = set()
         self._unfinished: Path | None = None
+
+    @property
+    def folder(self) -> Path:
+        """A temporary one is made on first use, so that a killed process that never used its store leaves nothing."""
+        if self._folder is None:
+            self._temporary = tempfile.TemporaryDirectory(prefix="fedflower-store-")
+            self._folder = Path(self._temporary.name).resolve()
+        return self._folder
 
     def open_generation(self, server_round: int, layout: Layout) -> Generation:
         # A fresh name, so that a repeated round never writes into a file that a checkpoint or a worker holds.

@@ -1,5 +1,6 @@
 """The `fedflower` command. Each command imports what it needs when it runs, so that --help is instant."""
 
+import gc
 import io
 import signal
 import sys
@@ -8,6 +9,9 @@ import typer
 
 from fedflower.base.errors import InputError, RunError
 from fedflower.cli import advise, check, cka, evaluate, fleet, keys, partition, plan, report, run, studies, topology
+
+# With Python's default of 700, importing PyTorch spends a quarter of its time looking for garbage.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 # Otherwise typer escapes brackets for rich even in plain help, and prints the backslashes.
 typer.core.HAS_RICH = False
@@ -42,6 +46,7 @@ app.add_typer(fleet.app, name="fleet")
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal's encoding may lack the letters of a name

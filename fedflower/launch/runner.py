@@ -13,7 +13,8 @@ from fedflower.base.plugins import is_plugin, source_files
 from fedflower.config import Config, Scalar
 from fedflower.launch.progress import Display, RunOutcome
 from fedflower.launch.submission import submit
-from fedflower.launch.superlink import Connection, named_superlink, private_superlink
+from fedflower.launch.superlink import Connection, named_superlink, simulation_runtime
+from fedflower.models.names import libraries_for
 from fedflower.runs.folder import LOG_FILE, locked, new_folder, set_status
 from fedflower.runs.reader import load_run
 
@@ -84,7 +85,7 @@ def mark_if_abandoned(folder: Path, error: BaseException) -> None:
 def _run_locally(settings: Config | Settings, nodes: int | None, display: Display) -> None:
     folder = None
     try:
-        with private_superlink() as connection:
+        with simulation_runtime(libraries_for(settings.model) if isinstance(settings, Config) else ()) as connection:
             from fedflower.launch.preflight import check_run
 
             experiment = check_run(settings)

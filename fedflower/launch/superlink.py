@@ -1,4 +1,4 @@
-"""Connections to a SuperLink: a private one on loopback, or one that the user's Flower config names."""
+"""Connections to Flower: a simulation runtime, a private SuperLink, or one that the user's Flower config names."""
 
 import os
 import socket
@@ -7,14 +7,18 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
+import fedflower
 from fedflower.base.errors import RunError
 from fedflower.base.plugins import SEARCH_PATH
-from fedflower.launch import supervisor
+from fedflower.launch import fork_request, supervisor
+
+REQUEST_FILE = "request.json"
 
 _START_SECONDS = 120
 _QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -26,6 +30,8 @@ class Connection:
     environment: dict[str, str]
     scratch: Path
     private_port: int | None = None
+    runtime_output: IO[str] | None = None
+    """Where there is no SuperLink: all that the simulation runtime prints."""
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -45,20 +51,75 @@ def named_superlink(name: str) -> Iterator[Connection]:
 
 
 @contextmanager
+def simulation_runtime(libraries: Sequence[str] = ()) -> Iterator[Connection]:
+    """For one submission. Returns while the runtime is still starting, and Ray starts only with the submission.
+
+    `libraries` are imported once for the server and all workers.
+    """
+    scratch = _new_scratch()
+    environment = _private_environment(scratch)
+    # The runtime must run this very code, installed or not.
+    root = str(Path(fedflower.__file__).parents[1])
+    if root != sysconfig.get_path("purelib"):
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
+    environment["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    environment.pop(fork_request.SOCKET_VARIABLE, None)
+    command = [sys.executable, "-P", "-m", "fedflower.launch.runtime", str(scratch / REQUEST_FILE), *libraries]
+    with _supervised(command, scratch, environment, subprocess.PIPE) as process:
+        yield Connection("runtime", environment, scratch, runtime_output=process.stdout)
+
+
+@contextmanager
 def private_superlink() -> Iterator[Connection]:
-    """Returns while the SuperLink is still starting. Ray starts only once a run is submitted."""
-    # Ray puts sockets under here, and their paths are limited to about 100 bytes.
-    scratch = Path(tempfile.mkdtemp(prefix="ff-", dir=None if len(tempfile.gettempdir()) < 12 else "/tmp"))
+    """For `flwr run`. Returns while the SuperLink is still starting. Ray starts only once a run is submitted."""
+    scratch = _new_scratch()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     (scratch / "config.toml").write_text(
         f'[superlink]\ndefault = "private"\n\n[superlink.private]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
     )
-    environment = _environment() | {
-        "FLWR_HOME": str(scratch),
+    environment = _private_environment(scratch) | {
         "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
         "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.5",
+    }
+    command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
+    with open(scratch / "superlink.log", "wb") as log, _supervised(command, scratch, environment, log.fileno()):
+        yield Connection("private", environment, scratch, port)
+
+
+@contextmanager
+def _supervised(
+    command: list[str], scratch: Path, environment: dict[str, str], output: int
+) -> Iterator["subprocess.Popen[str]"]:
+    process = subprocess.Popen(
+        [sys.executable, "-P", supervisor.__file__, str(scratch), *command],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        env=environment,
+        start_new_session=True,
+    )
+    assert process.stdin is not None
+    try:
+        yield process
+    finally:
+        process.stdin.close()
+        process.wait()
+        if process.stdout:
+            process.stdout.close()
+
+
+def _new_scratch() -> Path:
+    # Ray puts sockets under here, and their paths are limited to about 100 bytes.
+    return Path(tempfile.mkdtemp(prefix="ff-", dir=None if len(tempfile.gettempdir()) < 12 else "/tmp"))
+
+
+def _private_environment(scratch: Path) -> dict[str, str]:
+    environment = _environment() | {
+        "FLWR_HOME": str(scratch),
         "OPENBLAS_NUM_THREADS": "1",
         SEARCH_PATH: os.pathsep.join(sys.path),
     }
@@ -69,24 +130,11 @@ def private_superlink() -> Iterator[Connection]:
         environment |= {
             "RAY_TMPDIR": str(scratch),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
-            # Flower's workers need another environment than those that Ray starts in advance.
+            # Ray would start a worker for each CPU in advance, and we may need fewer, or another environment.
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
         }
-    command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", str(port)]
-    with open(scratch / "superlink.log", "wb") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-P", supervisor.__file__, str(scratch), *command],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=environment,
-            start_new_session=True,
-        )
-    try:
-        yield Connection("private", environment, scratch, port)
-    finally:
-        process.communicate()
+    return environment
 
 
 def _environment() -> dict[str, str]:

@@ -14,6 +14,11 @@ def timm_name(name: str) -> str | None:
     return None if name in BUILT_IN or is_plugin(name) else TIMM_ALIASES.get(name, name)
 
 
+def libraries_for(name: str) -> tuple[str, ...]:
+    """What building this model will import, beyond torch."""
+    return ("timm",) if timm_name(name) else ("torchvision",) if name == "resnet18-gn" else ()
+
+
 def timm_weights(name: str) -> Any:
     """timm's description of a model's published weights."""
     import timm

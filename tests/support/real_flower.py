@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from fedflower.experiment.planning import Placement
 from fedflower.launch.progress import Display
 from fedflower.launch.runner import simulate
-from fedflower.launch.superlink import private_superlink
+from fedflower.launch.superlink import simulation_runtime
 from fedflower.runs.reader import load_run
 
 FEDFLOWER = [sys.executable, "-m", "fedflower"]
@@ -24,7 +24,7 @@ def simulate_all(folder, queue, nodes=None, workers=2, gpus=0):
     """Many runs in one Flower start. `queue` maps a name to its settings; the name is also the run's folder."""
     folder.mkdir(exist_ok=True)
     settings = [{"output-dir": str(folder / name), **values} for name, values in queue.items()]
-    with private_superlink() as connection, Display(list(queue), quiet=True) as display:
+    with simulation_runtime() as connection, Display(list(queue), quiet=True) as display:
         simulate(connection, settings, Placement(workers, gpus, 0, workers), 1, nodes, display, folder / "flower.log")
     return dict(zip(queue, display.outcomes, strict=True))
 

@@ -10,7 +10,7 @@ from fedflower.experiment.planning import Placement
 from fedflower.launch.progress import Display
 from fedflower.launch.runner import federation_config
 from fedflower.launch.submission import submit
-from fedflower.launch.superlink import private_superlink
+from fedflower.launch.superlink import simulation_runtime
 
 
 class _Follower:
@@ -29,7 +29,7 @@ class SharedFlower(ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.log, self._follower = folder / "flower.log", _Follower()
-        self.connection = self.enter_context(private_superlink())
+        self.connection = self.enter_context(simulation_runtime())
         os.mkfifo(pipe := self.connection.scratch / "queue")
         self._pipe = self.enter_context(open(os.open(pipe, os.O_RDWR), "w", buffering=1))  # noqa: SIM115
         threading.Thread(target=self._follow, args=[pipe], daemon=True).start()

@@ -1,0 +1,78 @@
+"""The process that carries out a local simulation: Flower's Simulation Runtime, with the two apps and Ray.
+
+It is what a SuperLink would start for `flwr run`. Starting it directly saves three processes and their polling. It does
+its imports while the command checks the run, and then waits for a request in its scratch folder.
+Usage: python -m fedflower.launch.runtime REQUEST_FILE [MODULE_TO_IMPORT...]
+"""
+
+import gc
+import json
+import logging
+import os
+import sys
+import time
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from fedflower.launch import fork_request
+from fedflower.launch.fork_server import can_fork, start_fork_server
+
+_NEEDED = ("flwr.simulation", "fedflower.server.run", "fedflower.client.handlers")
+
+
+def serve(request_file: Path, libraries: list[str]) -> None:
+    gc.disable()  # importing spends a quarter of its time looking for garbage among objects that all stay
+    for module in (*_NEEDED, *libraries):
+        import_module(module)
+    gc.freeze()
+    gc.enable()
+    has_own_ray = not os.environ.get("RAY_ADDRESS")
+    if has_own_ray and can_fork():  # before Ray is imported, since it reads a worker's environment then
+        start_fork_server(request_file.with_name("fork"))
+
+    from flwr.app import Context, RecordDict
+    from flwr.simulation.run_simulation import _run_simulation
+    from flwr.supercore.telemetry import EventType
+
+    from fedflower import client_app, server_app
+
+    while not request_file.exists():
+        time.sleep(0.01)
+    request = json.loads(request_file.read_bytes())
+    options = dict(option.split("=") for option in request["federation"].split())
+    print("Starting Flower Simulation", flush=True)
+    if has_own_ray:
+        _start_ray(_with_prefix(options, "init-args-"))
+    _run_simulation(
+        int(options["num-supernodes"]),
+        EventType.FLWR_SIMULATION_RUN_LEAVE,
+        client_app=client_app.app,
+        server_app=server_app.app,
+        backend_config={"client_resources": _with_prefix(options, "client-resources-")},
+        server_app_context=Context(0, 0, {}, RecordDict(), request["settings"]),
+    )
+
+
+def _start_ray(resources: dict[str, Any]) -> None:
+    """Without the autoscaler and the dashboard, which have nothing to do here. Flower then uses it as it is."""
+    import ray
+    from ray._private import node, parameter
+
+    changes: dict[str, Any] = {"no_monitor": True}
+    if fork_request.SOCKET_VARIABLE in os.environ:
+        changes["setup_worker_path"] = fork_request.__file__
+    vars(parameter)["RayParams"] = partial(parameter.RayParams, **changes)
+    setattr(node.Node, "start_api_server", lambda *_, **__: None)  # noqa: B010 (mypy refuses the assignment)
+    ray.init(**resources, include_dashboard=False, logging_level=logging.WARNING)
+
+
+def _with_prefix(options: dict[str, str], prefix: str) -> dict[str, Any]:
+    """`init-args-num-cpus=2` as {"num_cpus": 2}."""
+    chosen = {key.removeprefix(prefix): value for key, value in options.items() if key.startswith(prefix)}
+    return {key.replace("-", "_"): json.loads(value) for key, value in chosen.items()}
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]), sys.argv[2:])
