@@ -28,7 +28,7 @@ class Mailbox:
     compressor: Compressor | None = None
     cache: SumCache | None = None
     handed_on: Model | None = None
-    """In a chain, the model of the client before."""
+    """In a chain, the model of the client before. In a cohort, the mean of the neighbours where that is known."""
     has_aggregated: bool = False
 
     def neighbours(self) -> Models:

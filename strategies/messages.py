@@ -159,6 +159,9 @@ class ReplyWriter:
             self.content[slot_key("arrays", slot)] = to_record(model)
         self.content[slot_key("metrics", slot)] = metrics
 
+    def has_answered(self, slot: int) -> bool:
+        return any(slot_key(name, slot) in self.content for name in ("metrics", "failure"))
+
     def fail(self, slot: int, reason: str, by_host: bool = False) -> None:
         """`by_host` says that the machine failed, as with a full disk, and not the client's own work."""
         self.content[slot_key("failure", slot)] = ConfigRecord({"reason": reason, "by-host": by_host})

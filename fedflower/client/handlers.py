@@ -1,6 +1,7 @@
 """Answer train and evaluate messages, for each client in them. One client's failure spares the others."""
 
 import errno
+import os
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -9,15 +10,20 @@ from typing import cast
 
 import numpy as np
 import torch
-from flwr.app import MetricRecord, RecordDict, UserConfig
+from flwr.app import ConfigRecord, MetricRecord, RecordDict, UserConfig
 
 from fedflower.base.errors import InputError
 from fedflower.client.deadline import DeadlineExceeded, deadline
 from fedflower.client.equipment import Equipment
 from fedflower.client.visit import StorageError, Visit
-from fedflower.protocol.messages import HAS_STATE, TEST_TALLY, VALIDATION_TALLY, Job
+from fedflower.experiment.cohort_trial import choose_cohort
+from fedflower.experiment.worker import Task
+from fedflower.protocol.messages import HAS_STATE, TASK, TEST_TALLY, VALIDATION_TALLY, Job
 from fedflower.strategies import Layout, Model, ReplyWriter, clients_of, defect, from_record, starting_model
+from fedflower.training.device import free_memory, has_lost_its_gpu
 from fedflower.training.scoring import tally
+
+_Errors = type[BaseException] | tuple[type[BaseException], ...]
 
 _MACHINE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EROFS, errno.EMFILE, errno.ENFILE)
 
@@ -29,36 +35,45 @@ class Client:
         self.node_config = node_config
         self._job_text = ""
         self._equipment: Equipment | None = None
+        self._has_lost_its_gpu = False
 
     def train(self, content: RecordDict) -> RecordDict:
-        reply, clients = ReplyWriter(content), clients_of(content)
+        reply, slots = ReplyWriter(content), range(len(clients_of(content)))
         job, is_chain = self._job(content), bool(content.config_records["config"].get("chained"))
+        size = 1 if is_chain else cast(int, content.config_records.get(TASK, ConfigRecord()).get("cohort-size", 1))
         handed_on: Model | None = None
-        for cohort in self._cohorts(job, len(clients), is_chain):
-            with _sparing_the_others(reply, cohort, job):
+        for cohort in (slots[start : start + size] for start in slots[::size]):
+            with self._sparing_the_others(reply, cohort), deadline(job.config.client_timeout * len(cohort)):
                 equipment, began = self._equipped(job), time.perf_counter()
-                visits = [Visit(equipment, content, slot, self.node_config, handed_on) for slot in cohort]
-                tasks = [visit.task() for visit in visits]
-                for visit, task in zip(visits, tasks, strict=True):
-                    visit.pay_for(task)
+                equipment.worker.cohort_size = size
+                tasks = self._tasks(equipment, content, cohort, reply, handed_on)
                 mixing = (time.perf_counter() - began) / len(cohort)
-                for visit, trained in zip(visits, equipment.worker.train_cohort(tasks), strict=True):
-                    sent = visit.finish(trained, reply.content)
-                    if is_chain and np.isfinite(trained.metrics.get("train_loss", 0)):
-                        model = cast(Model, sent)
-                        is_sound = not defect(model, Layout.of(model))
-                        handed_on = {name: array.copy() for name, array in model.items()} if is_sound else handed_on
-                    metrics = {**trained.metrics, **visit.turn.metrics, "seconds_mixing": mixing}
-                    metrics = {name: float(value) for name, value in metrics.items()} | {HAS_STATE: visit.has_state}
-                    with StorageError.around():
-                        reply.add(visit.slot, MetricRecord({**metrics}), sent)
+                for visit, trained in zip(tasks, equipment.worker.train_cohort(list(tasks.values())), strict=True):
+                    with self._sparing_the_others(reply, [visit.slot], Exception):
+                        sent = visit.finish(trained, reply.content)
+                        if is_chain and np.isfinite(trained.metrics.get("train_loss", 0)):
+                            handed_on = _sound_copy(cast(Model, sent)) or handed_on
+                        metrics = {**trained.metrics, **visit.turn.metrics, "seconds_mixing": mixing}
+                        metrics = {name: float(value) for name, value in metrics.items()}
+                        with StorageError.around():
+                            reply.add(visit.slot, MetricRecord({**metrics, HAS_STATE: visit.has_state}), sent)
         return reply.content
+
+    def try_cohorts(self, content: RecordDict) -> RecordDict:
+        question, worker = content.config_records["config"], self._equipped(self._job(content)).worker
+        free_bytes = free_memory(worker.network.device) * cast(float, question["gpu-share"])
+        try:
+            choice = choose_cohort(worker, cast(int, question["clients-per-worker"]), free_bytes)
+        except RuntimeError:
+            self._has_lost_its_gpu = has_lost_its_gpu()
+            raise
+        return RecordDict({"config": ConfigRecord({"size": choice.size, "reason": choice.reason})})
 
     def evaluate(self, content: RecordDict) -> RecordDict:
         reply, job = ReplyWriter(content), self._job(content)
         scores = cast(list[str], content.config_records["config"]["scores"])
         for slot in range(len(clients_of(content))):
-            with _sparing_the_others(reply, [slot], job):
+            with self._sparing_the_others(reply, [slot]), deadline(job.config.client_timeout):
                 equipment, metrics = self._equipped(job), {"num-examples": 0.0}
                 visit, worker = Visit(equipment, content, slot, self.node_config), equipment.worker
                 if {"global", "validation"} & set(scores):
@@ -77,6 +92,9 @@ class Client:
 
     def _job(self, content: RecordDict) -> Job:
         """Parsed once for all messages of a run."""
+        if self._has_lost_its_gpu:
+            # Its last reply gave the cause. Ray starts a new worker for this message, and a device a new trainer.
+            os._exit(1)
         if (text := str(content.config_records["config"]["job"])) != self._job_text:
             self._parsed, self._job_text, self._equipment = Job.model_validate_json(text), text, None
         return self._parsed
@@ -85,29 +103,39 @@ class Client:
         self._equipment = self._equipment or Equipment(job, self.node_config)
         return self._equipment
 
-    def _cohorts(self, job: Job, slots: int, is_chain: bool) -> Iterator[Sequence[int]]:
-        done = 0
-        while done < slots:
-            size = self._equipment.worker.cohort_size if self._equipment and not is_chain else 1
-            yield range(done, min(done + size, slots))
-            done += size
+    def _tasks(
+        self, equipment: Equipment, content: RecordDict, slots: range, reply: ReplyWriter, handed_on: Model | None
+    ) -> dict[Visit, Task]:
+        """Of the clients that can start."""
+        tasks, mixed = {}, equipment.mixed_on_the_gpu(content, slots)
+        for slot in slots:
+            with self._sparing_the_others(reply, [slot], Exception):
+                visit = Visit(equipment, content, slot, self.node_config, mixed.get(slot, handed_on))
+                visit.pay_for(task := visit.task())
+                tasks[visit] = task
+        return tasks
 
-
-@contextmanager
-def _sparing_the_others(reply: ReplyWriter, slots: Sequence[int], job: Job) -> Iterator[None]:
-    try:
-        with deadline(job.config.client_timeout * len(slots)):
+    @contextmanager
+    def _sparing_the_others(
+        self, reply: ReplyWriter, slots: Sequence[int], caught: _Errors = (Exception, DeadlineExceeded)
+    ) -> Iterator[None]:
+        try:
             yield
-        return
-    except (InputError, DeadlineExceeded, StorageError, FloatingPointError) as error:
-        reason, by_host = str(error), isinstance(error, StorageError)
-    except Exception as error:
-        traceback.print_exc()
-        reason, by_host = f"{type(error).__name__}: {error}", _is_the_machines(error)
-    for slot in slots:
-        reply.fail(slot, " ".join(reason.split()), by_host)
+        except caught as error:
+            reason, by_host = str(error), isinstance(error, StorageError)
+            if not isinstance(error, InputError | DeadlineExceeded | StorageError | FloatingPointError):
+                traceback.print_exc()
+                self._has_lost_its_gpu = has_lost_its_gpu()
+                reason, by_host = f"{type(error).__name__}: {error}", self._has_lost_its_gpu or _is_the_machines(error)
+            for slot in slots:
+                if not reply.has_answered(slot):
+                    reply.fail(slot, " ".join(reason.split()), by_host)
 
 
-def _is_the_machines(error: Exception) -> bool:
+def _sound_copy(model: Model) -> Model | None:
+    return None if defect(model, Layout.of(model)) else {name: array.copy() for name, array in model.items()}
+
+
+def _is_the_machines(error: BaseException) -> bool:
     is_out_of_memory = isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
     return is_out_of_memory or getattr(error, "errno", None) in _MACHINE_ERRORS or "CUDA error" in str(error)

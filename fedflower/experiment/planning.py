@@ -3,26 +3,27 @@
 import math
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedflower.base import machine
 from fedflower.base.errors import InputError
 from fedflower.config import Config
+from fedflower.experiment.cohorts import activation_bytes, bytes_per_client, why_one_at_a_time
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
 from fedflower.experiment.worker import Task, Worker
 from fedflower.strategies.aggregators import Mean
-from fedflower.training.device import set_up_process, training_device
+from fedflower.training.device import free_gpu_memory, set_up_process, training_device
 
 # Memory that no model adds to, counted as in benchmarks/memory.py.
 _FLOWER_AND_RAY_BYTES = 1.5e9
 _IDLE_WORKER_BYTES = 0.5e9
+_PRIVATE_STEP_BYTES = 0.4e9  # a gradient for each of several images
 _MOST_WORKERS_PER_GPU = 8
+_LARGEST_TRIED_COHORT = 8
 _ROUND_LATENCY_SECONDS = 0.15
 _COPY_BYTES_PER_SECOND = 5e9
 
@@ -58,35 +59,52 @@ def on_its_device(inputs: Inputs) -> Experiment:
 def place(experiment: Experiment) -> Placement:
     """As many workers as cores, clients and memory allow. Refuses a run that cannot fit."""
     config, size = experiment.config, experiment.model_bytes
-    gpus = torch.cuda.device_count() if training_device(config).type == "cuda" else 0
-    batch = min(config.batch_size, max(map(len, experiment.inputs.rows)))
-    per_image = 1.5 * _activation_bytes(experiment)
-    models = size * 10.0 + 3 * experiment.state_bytes
+    free_on_gpus = free_gpu_memory() if training_device(config).type == "cuda" else []
+    gpus, cohort = len(free_on_gpus), _given_cohort_size(experiment)
+    batch = min(config.batch_size, max(map(len, experiment.inputs.training_rows)))
+    per_image = 1.5 * activation_bytes(experiment.network)
+    models = size * 10.0 + 3 * experiment.state_bytes + (cohort - 1) * (3 * size + 2 * experiment.state_bytes)
     if config.transport == "arrays":  # three messages per worker, each copied by Flower and Ray
-        models += 6 * max(64e6, size * (1 + experiment.cost.most_models_received) + 2 * experiment.state_bytes)
-    per_worker = _IDLE_WORKER_BYTES + models + (0 if gpus else batch * per_image)
+        models += 6 * max(
+            64e6, cohort * (size * (1 + experiment.cost.most_models_received) + 2 * experiment.state_bytes)
+        )
+    models += _PRIVATE_STEP_BYTES * (config.dp_level == "image")
+    training = batch * per_image if cohort == 1 else cohort * bytes_per_client(experiment.network, batch)
+    per_worker = _IDLE_WORKER_BYTES + models + (0 if gpus else training)
     fixed, available = _FLOWER_AND_RAY_BYTES + 12 * size, machine.available_memory()
 
     fitting = int((available - fixed) // per_worker)
-    most = fitting
+    most, useful = fitting, math.ceil(experiment.cost.clients_at_once / cohort)
     if gpus:
-        free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus))
-        per_gpu = int(0.8 * free // (_IDLE_WORKER_BYTES + models + batch * per_image))
+        free = min(free_on_gpus)
+        per_gpu = int(0.8 * free // (_IDLE_WORKER_BYTES + models + training))
         if gpus * per_gpu < max(1, config.workers):
-            remedy = f"workers = {gpus * per_gpu}" if per_gpu else "A smaller batch-size or model"
+            smaller = f"A smaller {'cohort-size' if cohort > 1 else 'batch-size'} or model"
+            remedy = f"workers = {gpus * per_gpu}" if per_gpu else smaller
             raise InputError(f"The run does not fit in the {machine.in_bytes(free)} free on a GPU. {remedy} would fit.")
         most = min(most, gpus * min(per_gpu, _MOST_WORKERS_PER_GPU))
-    useful = experiment.cost.clients_at_once
+        if config.cohort_size != 1 and _suits_cohorts(experiment):  # a cohort fills a GPU, where processes take turns
+            useful = min(useful, gpus)
     workers = config.workers or max(1, min(machine.cores() // config.threads, useful, most))
     if workers > fitting:
         largest_batch = int((available - fixed - _IDLE_WORKER_BYTES - models) // per_image)
         remedy = f"batch-size = {largest_batch} on one worker" if largest_batch >= 2 else "Only a smaller model"
-        remedy = f"workers = {fitting}" if fitting > 0 else remedy
+        remedy = f"workers = {fitting}" if fitting > 0 else "A smaller cohort-size" if cohort > 1 else remedy
         raise InputError(
             f"The run needs about {machine.in_bytes(fixed + workers * per_worker)} of memory, and "
             f"{machine.in_bytes(available)} is available. {remedy} would fit."
         )
     return Placement(workers, gpus, fixed + workers * per_worker, max(most, workers))
+
+
+def _suits_cohorts(experiment: Experiment) -> bool:
+    return not why_one_at_a_time(experiment.config, experiment.network, experiment.config.traits)
+
+
+def _given_cohort_size(experiment: Experiment) -> int:
+    """1 also where a GPU's worker will choose, since that keeps to the memory that it finds."""
+    size = min(experiment.config.cohort_size, experiment.cost.clients_at_once)
+    return size if size > 1 and _suits_cohorts(experiment) else 1
 
 
 def disk_bytes(experiment: Experiment, simulated: bool = True, generations: int | None = None) -> int:
@@ -143,7 +161,7 @@ class Speed:
         """Time a few steps of the real trainer, with the state of a returning client."""
         inputs, network = experiment.inputs, experiment.network
         assert inputs.dataset is not None
-        size, rows = network.architecture.input_size, max(inputs.rows, key=len)[: experiment.config.batch_size]
+        size, rows = network.architecture.input_size, max(inputs.training_rows, key=len)[: experiment.config.batch_size]
         config = experiment.config.replace(
             local_epochs=1 if size > 64 else 10,
             local_steps=0,
@@ -153,18 +171,21 @@ class Speed:
         )
         set_up_process(config)
         worker = Worker(config, network, inputs.dataset, *inputs.normalization)
+        worker.cohort_size = min(_given_cohort_size(experiment), _LARGEST_TRIED_COHORT)
+        # Any noise costs the same, and nothing that is trained here is kept.
+        tasks = [Task(0, 1, rows, experiment.first_model, {}, noise_multiplier=1.0)] * worker.cohort_size
         try:
-            state = worker.train(Task(0, 1, rows, experiment.first_model, {})).state
+            tasks = [replace(tasks[0], server_round=2, state=each.state) for each in worker.train_cohort(tasks)]
             worker.score_test()
             began = time.perf_counter()
-            worker.train(Task(0, 2, rows, experiment.first_model, state))
+            list(worker.train_cohort(tasks))
         except Exception as error:
             raise InputError(
                 f"A trial of {config.model} with local-rule = {config.local_rule} raised {error!r}"
             ) from None
         trained = time.perf_counter()
         worker.score_test()
-        images = config.local_epochs * len(rows)
+        images = config.local_epochs * len(rows) * len(tasks)
         return cls((trained - began) / images, (time.perf_counter() - trained) / len(worker.test_rows))
 
     def run_seconds(self, experiment: Experiment, placement: Placement) -> float:
@@ -172,30 +193,20 @@ class Speed:
         workers = min(placement.gpus or placement.workers, placement.workers)
         config, inputs, active = experiment.config, experiment.inputs, experiment.cost.clients
         assert inputs.dataset is not None
-        images = config.local_epochs * np.mean([len(rows) for rows in inputs.rows])
+        sizes = np.array([len(rows) for rows in inputs.training_rows[: 1 if config.traits.pools_data else None]])
+        images = config.local_epochs * sizes.mean()
         if config.local_steps:
-            images = config.local_steps * np.mean([min(len(rows), config.batch_size) for rows in inputs.rows])
+            images = config.local_steps * np.minimum(sizes, config.batch_size).mean()
         copies = (8 + models_received(experiment)) * experiment.model_bytes + 8 * experiment.state_bytes
         per_client = images * self.seconds_per_trained_image + copies / _COPY_BYTES_PER_SECOND
         test = min(len(inputs.dataset.test or ()), config.eval_samples or math.inf)
-        scored = test * (1.2 + active * config.eval_clients)
+        validation = sum(map(len, inputs.validation))
+        # Where clients train alone, each one's model is scored. Otherwise some training images are, for the gap.
+        scored = config.num_clients * (test + validation) if config.traits.isolated else 1.2 * test + validation
+        scored += test * active * config.eval_clients
         scored += config.num_clients * config.personalised_samples * experiment.scores_personalised
         evaluations = math.ceil(config.num_server_rounds / (config.eval_every or config.num_server_rounds))
-        per_round = _ROUND_LATENCY_SECONDS + math.ceil(active / workers) * per_client
-        return config.num_server_rounds * per_round + evaluations * scored * self.seconds_per_scored_image / workers
-
-
-def _activation_bytes(experiment: Experiment) -> float:
-    """What the backward pass keeps per image, found by watching one forward pass."""
-    network, saved = experiment.network, {}
-
-    def note(tensor: Tensor) -> Tensor:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    size = network.architecture.input_size
-    network.module.eval()
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        network(network.flat.new_zeros(1, size, size, 3).permute(0, 3, 1, 2))
-    saved.pop(network.flat.untyped_storage().data_ptr(), None)
-    return max(1, sum(saved.values()))
+        cohort = _given_cohort_size(experiment)
+        per_round = _ROUND_LATENCY_SECONDS + min(active, cohort * math.ceil(active / cohort / workers)) * per_client
+        scorers = 1 if placement.gpus else max(workers, machine.cores() // config.threads)  # the server uses all cores
+        return config.num_server_rounds * per_round + evaluations * scored * self.seconds_per_scored_image / scorers

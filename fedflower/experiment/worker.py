@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,15 +13,18 @@ from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.data import Dataset, Split
 from fedflower.data.batches import Preprocessor
+from fedflower.experiment.cohorts import why_one_at_a_time
 from fedflower.experiment.simulated_faults import spoilt, wrong_labels
 from fedflower.models.network import Network, as_tensor
+from fedflower.models.stacked import StackedNetwork
 from fedflower.rules import LocalRule, rule_class
 from fedflower.strategies import Model, Structure, Traits
 from fedflower.training.client_data import ClientData
+from fedflower.training.cohort import CohortTrainer, steps_of
 from fedflower.training.optimizer import fresh_moments
 from fedflower.training.private_trainer import PrivateTrainer
 from fedflower.training.scoring import fixed_sample, rows_like, score
-from fedflower.training.trainer import Trainer, freeze_untrained
+from fedflower.training.trainer import Fit, Trainer, freeze_untrained
 
 _PRIVATE = "private."
 
@@ -46,10 +50,7 @@ class Trained:
 
 
 class Worker:
-    """Serves any client of one run, one at a time, with one network."""
-
-    cohort_size = 1
-    """How many clients it would like to get together."""
+    """Serves any client of one run, alone or in a cohort, with one network."""
 
     def __init__(
         self,
@@ -66,10 +67,16 @@ class Worker:
         self._sequential = (traits or config.traits).sequential
         self._rule_class = rule_class(self.config.local_rule)
         self._preprocess = Preprocessor(mean, std, network.architecture.input_size, config.augment, network.dtype)
+        wants_cohorts = config.cohort_size > 1 and not why_one_at_a_time(config, network, traits or config.traits)
+        self.cohort_size = config.cohort_size if wants_cohorts else 1
+        """How many clients it trains as one batch."""
 
     def train_cohort(self, tasks: Sequence[Task]) -> Iterator[Trained]:
         """In the order of `tasks`. Use each result before asking for the next."""
-        return map(self.train, tasks)
+        for start in range(0, len(tasks), self.cohort_size):
+            cohort = tasks[start : start + self.cohort_size]
+            is_worth_stacking = sum(len(task.rows) > 0 for task in cohort) > 1
+            yield from self._train_together(cohort) if is_worth_stacking else map(self.train, cohort)
 
     def train(self, task: Task) -> Trained:
         """The result's model is a view of the network, good until the next call."""
@@ -97,24 +104,76 @@ class Worker:
         if config.loss == "balanced" and fit.images and not rule.trainer.has_used_its_loss:
             raise InputError(f"local-rule = {config.local_rule} ignores loss = balanced. Call trainer.cross_entropy.")
 
-        metrics: dict[str, float] = {"num-examples": len(task.rows) if fit.images else 0}
-        metrics |= {"train_loss": fit.mean_loss, "images": rule.trainer.images_seen, **rule.logged_metrics()}
-        if fit.images:
-            metrics["received_loss"] = fit.first_loss
-        if config.dp_level != "none":  # no noise protects a loss, or what a rule logs
-            images = rule.trainer.images_seen
-            metrics = {"num-examples": len(task.rows) if images else 0, "images": images}
-        if config.eval_clients and config.evaluates(task.server_round) and self.dataset.test is not None:
+        metrics = self._metrics(task, rule.trainer, fit, rule.logged_metrics())
+        if self._scores_clients(task):
             metrics["client_accuracy"] = self.score_test()[1]
         for name, (tensor, value) in received.items():
             rule.state[_PRIVATE + name] = tensor.clone()
             tensor.copy_(value)
-        model = self.network.arrays() | (_as_arrays(moments) if travels else {})
-        if (fault := config.fault_of(task.client)) not in ("", "wrong-labels"):
-            start, rng = task.model["weights"], rule.trainer.generator("fault")
-            model["weights"] = spoilt(fault, config.fault_scale, start, model["weights"], self.network, rng)
+        model = self._as_sent(task, rule.trainer, self.network.arrays() | (_as_arrays(moments) if travels else {}))
         metrics["seconds_training"] = time.perf_counter() - began
         return Trained(metrics, model, _as_arrays(rule.state), fit.rate_sum)
+
+    def _train_together(self, given: Sequence[Task]) -> list[Trained]:
+        began, config = time.perf_counter(), self.config
+        order = sorted(range(len(given)), key=lambda index: -steps_of(config, len(given[index].rows)))
+        tasks = [given[index] for index in order]
+        trainers = [self._trainer(task, {}) for task in tasks]
+        weights = self._stacked([task.model["weights"] for task in tasks], self.network.flat)
+        moments = {
+            name: self._stacked([task.state.get(name) if config.keep_optimizer else None for task in tasks], fresh)
+            for name, fresh in fresh_moments(config, self.network.flat).items()
+        }
+        corrections = [task.correction["weights"] if task.correction else None for task in tasks]
+        correction = self._stacked(corrections, self.network.flat) if any(task.correction for task in tasks) else None
+        cohort = CohortTrainer(self._stacked_network, trainers, weights)
+        fits = cohort.fit(self._rule_class.cohort_gradients, moments, correction)
+
+        trained, kept = weights.cpu().numpy(), _as_arrays(moments) if config.keep_optimizer else {}
+        results = {}
+        for row, (task, trainer, fit) in enumerate(zip(tasks, trainers, fits, strict=True)):
+            metrics = self._metrics(task, trainer, fit, {})
+            if self._scores_clients(task):
+                self.network.flat.copy_(weights[row])
+                metrics["client_accuracy"] = self.score_test()[1]
+            model = self._as_sent(task, trainer, {"weights": trained[row]})
+            state = task.state | {name: rows[row] for name, rows in kept.items()}
+            results[order[row]] = Trained(metrics, model, state, fit.rate_sum)
+        seconds_per_image = (time.perf_counter() - began) / sum(fit.images for fit in fits)
+        for result in results.values():
+            result.metrics["seconds_training"] = seconds_per_image * result.metrics["images"]
+        return [results[index] for index in range(len(given))]
+
+    @cached_property
+    def _stacked_network(self) -> StackedNetwork:
+        return StackedNetwork(self.network)
+
+    def _stacked(self, arrays: Sequence[np.ndarray | None], like: Tensor) -> Tensor:
+        """A row on the device for each array, and zeros for None."""
+        rows = torch.empty(len(arrays), len(like), dtype=like.dtype, device=self.network.device)
+        if any(array is None for array in arrays):
+            rows.zero_()
+        for row, array in zip(rows, arrays, strict=True):
+            if array is not None:
+                row.copy_(as_tensor(array))
+        return rows
+
+    def _metrics(self, task: Task, trainer: Trainer, fit: Fit, logged: dict[str, float]) -> dict[str, float]:
+        images = trainer.images_seen
+        if self.config.dp_level != "none":  # no noise protects a loss, or what a rule logs
+            return {"num-examples": len(task.rows) if images else 0, "images": images}
+        metrics: dict[str, float] = {"num-examples": len(task.rows) if fit.images else 0}
+        metrics |= {"train_loss": fit.mean_loss, "images": images, **logged}
+        return metrics | ({"received_loss": fit.first_loss} if fit.images else {})
+
+    def _scores_clients(self, task: Task) -> bool:
+        return self.config.eval_clients and self.config.evaluates(task.server_round) and self.dataset.test is not None
+
+    def _as_sent(self, task: Task, trainer: Trainer, model: Model) -> Model:
+        if (fault := self.config.fault_of(task.client)) in ("", "wrong-labels"):
+            return model
+        start, rng = task.model["weights"], trainer.generator("fault")
+        return model | {"weights": spoilt(fault, self.config.fault_scale, start, model["weights"], self.network, rng)}
 
     def score_personalised(self, task: Task) -> dict[str, float]:
         """Empty where there are no test images for the client."""
@@ -150,14 +209,17 @@ class Worker:
     def _begin(self, task: Task) -> LocalRule:
         self.network.load(task.model)
         state = {name: self._on_device(array) for name, array in task.state.items()}
+        return self._rule_class(self._trainer(task, state))
+
+    def _trainer(self, task: Task, state: dict[str, Tensor]) -> Trainer:
         split = self.dataset.train
         if self.config.fault_of(task.client) == "wrong-labels":
             split = replace(split, labels=wrong_labels(split.labels, len(self.dataset.classes)))
         data = self.data(split, task.rows)
         arguments = self.config, self.network, data, task.client, task.server_round, state, self._sequential
         if self.config.dp_level == "image":
-            return self._rule_class(PrivateTrainer(*arguments, noise_multiplier=task.noise_multiplier))
-        return self._rule_class(Trainer(*arguments))
+            return PrivateTrainer(*arguments, noise_multiplier=task.noise_multiplier)
+        return Trainer(*arguments)
 
     def _put_in_private_tensors(self, rule: LocalRule) -> dict[str, tuple[Tensor, Tensor]]:
         """Returns each such tensor with its received value, which is what goes back to the server."""

@@ -80,7 +80,7 @@ class Network:
     def __call__(self, images: Tensor, weights: Tensor | None = None) -> Tensor:
         """Logits. `weights` is another flat vector to use instead of the own, in evaluation mode."""
         images = images if self.fast else images.contiguous()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast, cache_enabled=False):
+        with self.autocast():
             if weights is None:
                 return all_outputs(self.module(images))[0].to(self.dtype)
             was_training = self.module.training
@@ -89,6 +89,9 @@ class Network:
                 return torch.func.functional_call(self.module.eval(), tensors, (images,)).to(self.dtype)
             finally:
                 self.module.train(was_training)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast, cache_enabled=False)
 
     def features_and_logits(self, images: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The head's input, a row per image, and its output."""

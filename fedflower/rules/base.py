@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedflower.config import Config
 from fedflower.models.network import Network, Segment
+from fedflower.training.cohort import CohortBatch, CohortTrainer
 from fedflower.training.private_trainer import PrivateTrainer
 from fedflower.training.trainer import Trainer
 
@@ -20,8 +21,11 @@ class LocalRule:
     personalises: ClassVar[bool] = False
     private: ClassVar[bool] = True
     """It reads the images only through this class's `gradients`, as `dp-level = image` needs. Never inherited."""
+    trains_cohorts: ClassVar[bool] = True
+    """`cohort_gradients` does all that the rule does, for several clients at once. Never inherited."""
 
     def __init_subclass__(cls) -> None:
+        cls.trains_cohorts = "cohort_gradients" in vars(cls)
         cls.private = vars(cls).get("private", False)
 
     def __init__(self, trainer: Trainer) -> None:
@@ -69,6 +73,11 @@ class LocalRule:
             return self.trainer.private_gradients(self.segments)
         loss = self.loss(images, labels)
         return loss, self.trainer.differentiate(loss, self.segments)
+
+    @staticmethod
+    def cohort_gradients(cohort: CohortTrainer, batch: CohortBatch) -> tuple[Tensor, Tensor]:
+        """`gradients` for a cohort: a loss and a whole flat gradient for each client that still trains."""
+        return cohort.gradients(batch)
 
     def finish(self) -> None:
         """After training. The weights that it leaves are sent back."""

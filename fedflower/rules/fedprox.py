@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedflower.config import Config
 from fedflower.rules.base import LocalRule
+from fedflower.training.cohort import CohortBatch, CohortTrainer
 
 
 class FedProx(LocalRule):
@@ -23,3 +24,11 @@ class FedProx(LocalRule):
     def gradients(self, images: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         loss, gradients = super().gradients(images, labels)
         return loss, self.pull_towards(self.received, self.config.fedprox_mu, gradients)
+
+    @staticmethod
+    def cohort_gradients(cohort: CohortTrainer, batch: CohortBatch) -> tuple[Tensor, Tensor]:
+        losses, gradients = cohort.gradients(batch)
+        active = len(losses)
+        return losses, gradients.add_(
+            cohort.weights[:active] - cohort.received[:active], alpha=cohort.config.fedprox_mu
+        )

@@ -7,6 +7,8 @@ from "Improving the Model Consistency of Decentralized Federated Learning" (Shi 
 from torch import Tensor
 
 from fedflower.rules.base import LocalRule
+from fedflower.training.cohort import CohortBatch, CohortTrainer
+from fedflower.training.cohort_optimizer import row_norms
 from fedflower.training.optimizer import global_norm
 
 
@@ -22,3 +24,9 @@ class Sam(LocalRule):
         for tensor, value in saved:
             tensor.copy_(value)
         return loss, gradients
+
+    @staticmethod
+    def cohort_gradients(cohort: CohortTrainer, batch: CohortBatch) -> tuple[Tensor, Tensor]:
+        losses, gradients = cohort.gradients(batch)
+        scales = cohort.config.sam_radius / (row_norms(gradients) + 1e-12)
+        return losses, cohort.gradients(batch, gradients.mul_(scales).add_(cohort.weights[: len(losses)]))[1]

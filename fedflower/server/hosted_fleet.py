@@ -52,6 +52,7 @@ class HostedFleet(Fleet):
         self.state_rounds = dict(state_rounds)
         self.failing: set[int] = set()
         self.seconds_per_client = 1.0
+        self.cohort_size = 1
         self.on_model: Callable[[int, int, Model], None] = lambda server_round, client, model: None
         self.budget: Budget | None = None
         self._checkpoint_rounds = dict(state_rounds)
@@ -67,8 +68,9 @@ class HostedFleet(Fleet):
         if not (simulation := self.roster.simulation):
             return WindowedGrid(grid, None, patience=patience, poll_seconds=0.25, spool_folder=self.store.folder)
         window = MESSAGES_PER_WORKER * simulation.workers
+        most_clients = max(_MOST_CLIENTS_PER_MESSAGE, self.cohort_size)
         retries = int(self.config.dp_level != "image")  # a private turn that runs again must be paid for again
-        return WindowedGrid(grid, window, patience=patience * _MOST_CLIENTS_PER_MESSAGE, retries=retries)
+        return WindowedGrid(grid, window, patience=patience * most_clients, retries=retries)
 
     def refresh(self, grid: Grid) -> None:
         self.roster.refresh(grid, self.failing)
@@ -101,7 +103,7 @@ class HostedFleet(Fleet):
 
     def batches(self, clients: Sequence[int]) -> Iterator[tuple[int | None, list[int]]]:
         roster = self.roster
-        if not roster.simulation or len(roster.hosts) >= self.num_clients:
+        if not roster.simulation or (len(roster.hosts) >= self.num_clients and self.cohort_size == 1):
             for client in clients:
                 node = roster.hosts.get(client)
                 yield node if roster.simulation or node in roster.online else None, [client]
@@ -110,6 +112,8 @@ class HostedFleet(Fleet):
         done = 0
         while done < len(clients):
             size = self._batch_size(len(clients), len(clients) - done, roster.simulation.workers)
+            # Whole cohorts only, so that a client's company follows from the order of the clients alone.
+            size = max(1, size // self.cohort_size) * self.cohort_size
             yield roster.hosts[next(self._turns) % len(roster.hosts)], list(clients[done : done + size])
             done += size
 
@@ -137,6 +141,8 @@ class HostedFleet(Fleet):
             task["fingerprint"], task["rows"] = inputs.dataset.fingerprint, rows[client].astype("<i8").tobytes()
         if self.budget and self.config.dp_level == "image":
             task[NOISE] = self.budget.noise_of(client)
+        if self.cohort_size > 1:
+            task["cohort-size"] = self.cohort_size
         if self.shares_disk:
             task["state-folder"] = str(self.states.folder)
         elif self.roster.simulation:

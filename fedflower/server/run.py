@@ -36,6 +36,7 @@ from fedflower.runs.plugin_hashes import changed_plugins, plugin_hashes, plugin_
 from fedflower.runs.reader import Run, load_run
 from fedflower.runs.resuming import plan_resumption
 from fedflower.server.budget import Budget
+from fedflower.server.cohort_choice import settle_cohort_size
 from fedflower.server.hosted_fleet import HostedFleet, HostError
 from fedflower.server.observers import EarlyEnd, Recorder, RunContext
 from fedflower.server.observers.best_model import BestModel, best_copy
@@ -134,6 +135,7 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
             cut_metrics(folder, checkpoint.round)
             introduce(experiment, roster, checkpoint)
             job = _job(load_run(folder), experiment, strategy)
+            settle_cohort_size(grid, fleet, job, folder, checkpoint.round)
             early = _rounds(
                 grid, RunContext(folder, experiment, job, fleet, strategy, checkpoint.round + 1), arrays, checkpoint
             )

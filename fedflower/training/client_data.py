@@ -46,7 +46,7 @@ class ClientData:
             yield self.preprocess.test(images), labels
 
     def _take(self, positions: np.ndarray) -> Batch:
-        index = torch.from_numpy(positions).to(self.device)
+        index = torch.from_numpy(positions).to(self.device, non_blocking=True)
         if self._resident is None:
             return to_tensor(self.split.images[self.rows[positions]], self.device), self.labels[index]
         return self._resident.permute(0, 2, 3, 1).index_select(0, index).permute(0, 3, 1, 2), self.labels[index]

@@ -3,10 +3,13 @@
 import ctypes
 import os
 import platform
+import subprocess
 import warnings
+from contextlib import suppress
 
 import torch
 
+from fedflower.base import machine
 from fedflower.base.errors import InputError
 from fedflower.config import Config
 
@@ -56,6 +59,40 @@ def training_device(config: Config) -> torch.device:
 def scoring_device(config: Config) -> torch.device:
     """`device = cuda` binds only the clients. Whoever just runs a model uses a GPU if there is one."""
     return training_device(config if config.device == "cpu" else config.replace(device="auto"))
+
+
+def free_memory(device: torch.device) -> int:
+    """For the process that trains there. On a GPU, asking opens a CUDA context."""
+    if device.type != "cuda":
+        return machine.available_memory()
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
+def room_for_models(device: torch.device) -> int:
+    """Bytes in which a worker may keep a round's models. On a CPU there are none, since the page cache has them."""
+    return free_memory(device) // 3 if device.type == "cuda" else 0
+
+
+def free_gpu_memory() -> list[int]:
+    """Of each GPU, without the CUDA context that `mem_get_info` would open on it. All of it, if the driver is mute."""
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    free = {}
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
+        for line in subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines():
+            uuid, mebibytes = line.split(",")
+            free[uuid.removeprefix("GPU-")] = int(mebibytes) * 2**20
+    return [min(gpu.total_memory, free.get(str(gpu.uuid), gpu.total_memory)) for gpu in gpus]
+
+
+def has_lost_its_gpu() -> bool:
+    """After an illegal access or a failed assertion on a GPU, every further call in the process fails too."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
 def set_up_process(config: Config, threads: int | None = None) -> None:

@@ -12,6 +12,7 @@ from fedflower.config import Config
 from fedflower.models.network import Segment
 
 MOMENTUM, FIRST, SECOND, STEPS = (f"optimizer.{name}" for name in ("momentum", "first", "second", "steps"))
+BETAS, EPSILON = (0.9, 0.999), 1e-8
 
 
 def fresh_moments(config: Config, flat: Tensor) -> dict[str, Tensor]:
@@ -82,11 +83,11 @@ class Optimizer:
             self._slices[STEPS],
             fused=True,
             amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
             lr=rate,
             weight_decay=config.weight_decay,
-            eps=1e-8,
+            eps=EPSILON,
             maximize=False,
         )
         self.moments[STEPS] += 1

@@ -83,11 +83,11 @@ class Trainer:
         """The run's `loss`. The balanced one is from "Long-tail learning via logit adjustment" (Menon et al.)."""
         self.has_used_its_loss = True
         if self.config.loss == "balanced":
-            logits = logits + self._log_counts
+            logits = logits + self.log_counts
         return functional.cross_entropy(logits, labels)
 
     @cached_property
-    def _log_counts(self) -> Tensor:
+    def log_counts(self) -> Tensor:
         counts = torch.bincount(self.data.labels, minlength=self.network.architecture.num_classes)
         return counts.to(self.network.dtype).log1p()
 

@@ -35,13 +35,16 @@ def test_a_run_too_large_for_the_disk_is_told_what_fits(monkeypatch, tmp_path):
         planning.check_disk(prepare(strategy="gossip"), tmp_path)
 
 
-def test_gpus_are_shared_evenly_among_the_workers(monkeypatch):
-    experiment = prepare(strategy="gossip")
+@pytest.fixture
+def two_gpus(monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 6)
     monkeypatch.setattr(machine, "available_memory", lambda: 100e9)
     monkeypatch.setattr(planning, "training_device", lambda config: torch.device("cuda"))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (16e9, 16e9))
+    monkeypatch.setattr(planning, "free_gpu_memory", lambda: [16e9, 16e9])
+
+
+def test_gpus_are_shared_evenly_among_workers_that_train_one_client_at_a_time(two_gpus):
+    experiment = prepare(strategy="gossip", local_rule="moon")
     assert federation_config(planning.place(experiment), 1, None).split() == [
         "num-supernodes=24",
         "client-resources-num-cpus=1",
@@ -49,3 +52,30 @@ def test_gpus_are_shared_evenly_among_the_workers(monkeypatch):
         "init-args-num-cpus=6",
         "init-args-num-gpus=2",
     ]
+
+
+def test_cohorts_get_one_process_on_each_gpu_and_must_fit_there(two_gpus):
+    placements = [planning.place(prepare(strategy="gossip", cohort_size=size)) for size in (0, 1, 10, 100)]
+    assert [(each.workers, each.gpu_share) for each in placements] == [(2, 1), (6, 0.3333), (2, 1), (1, 1)]
+    with pytest.raises(InputError, match=r"16 GB free on a GPU\. A smaller cohort-size or model would fit"):
+        planning.place(prepare(strategy="gossip", num_clients=10_000, samples_per_client=9, cohort_size=10_000))
+
+
+def test_the_time_counts_pooled_images_and_every_model_that_is_scored(monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    common = {"num-clients": 4, "partition": "iid", "samples-per-client": 50, "num-server-rounds": 1}
+    common |= {"local-epochs": 2, "eval-samples": 100, "validation-share": 0.2, "personalised": "off"}
+    for strategy, models in (("pooled", 1.2), ("alone", 4)):
+        experiment, one_worker = prepare(strategy=strategy, **common), planning.Placement(1, 0, 0, 1)
+        held_out = sum(map(len, experiment.inputs.validation))
+        fixed, training, scoring = (
+            planning.Speed(*speeds).run_seconds(experiment, one_worker) for speeds in ((0, 0), (1, 0), (0, 1))
+        )
+        assert 30 <= held_out <= 50
+        assert training - fixed == pytest.approx(2 * (200 - held_out))
+        assert scoring - fixed == pytest.approx(models * 100 + int(models) * held_out)
+
+
+@pytest.mark.parametrize("settings", [{"dp-level": "image"}, {"cohort-size": 3}])
+def test_the_trial_runs_with_privacy_and_with_cohorts(settings):
+    assert planning.Speed.trial(prepare(device="cpu", **settings)).seconds_per_trained_image > 0

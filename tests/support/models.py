@@ -12,6 +12,14 @@ def distilled(num_classes, size=32):
     return timm.create_model("deit_tiny_distilled_patch16_224", num_classes=num_classes, img_size=size, **TINY_VIT)
 
 
+def tiny_vit(num_classes, size=32, **options):
+    return timm.create_model("vit_tiny_patch16_224", num_classes=num_classes, img_size=size, **TINY_VIT, **options)
+
+
+def dropping_vit(num_classes, size=32):
+    return tiny_vit(num_classes, size, attn_drop_rate=0.1)
+
+
 def torchvision_vit(num_classes, size=32):
     return torchvision.models.VisionTransformer(size, 16, 1, 2, 24, 24, num_classes=num_classes)
 

@@ -1,0 +1,55 @@
+"""How many clients a run's workers train as one batch. It is settled once, and run.json keeps it."""
+
+import math
+from pathlib import Path
+
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.serverapp import Grid
+
+from fedflower.experiment.cohorts import why_one_at_a_time
+from fedflower.protocol.events import note
+from fedflower.protocol.messages import Job
+from fedflower.runs.folder import set_status
+from fedflower.runs.reader import load_run
+from fedflower.server.hosted_fleet import HostedFleet, HostError
+
+
+def settle_cohort_size(grid: Grid, fleet: HostedFleet, job: Job, folder: Path, rounds_done: int) -> None:
+    config, simulation = fleet.config, fleet.roster.simulation
+    has_gpu = bool(simulation and simulation.gpu_ids and simulation.has_cuda and config.device != "cpu")
+    obstacle = why_one_at_a_time(config, fleet.experiment.network, job.traits)
+    if (stored := load_run(folder).info.get("cohort_size")) or rounds_done:  # releases before cohorts stored none
+        size, reason = stored or 1, obstacle or "the run began so"
+    elif not simulation:
+        size, reason = 1, "each device has only its own client"
+    elif obstacle:
+        size, reason = 1, obstacle
+    elif config.cohort_size or not has_gpu:
+        size, reason = config.cohort_size or 1, f"cohort-size = {config.cohort_size}"
+    else:
+        size, reason = _ask_a_worker(grid, fleet, job)
+    fleet.cohort_size = size
+    set_status(folder, "running", cohort_size=size)
+    if size > 1:
+        note(f"Clients train in cohorts of {size}: {reason}.")
+    elif config.cohort_size > 1 or (has_gpu and not config.cohort_size):
+        note(f"Clients train one at a time: {reason}.")
+
+
+def _ask_a_worker(grid: Grid, fleet: HostedFleet, job: Job) -> tuple[int, str]:
+    simulation = fleet.roster.simulation
+    assert simulation is not None
+    question = ConfigRecord(
+        {
+            "job": job.model_dump_json(),
+            "clients-per-worker": math.ceil(fleet.experiment.cost.clients_at_once / simulation.workers),
+            "gpu-share": min(1.0, simulation.cluster_gpus / simulation.workers),
+        }
+    )
+    message = Message(RecordDict({"config": question}), fleet.roster.hosts[0], MessageType.QUERY)
+    (reply,) = fleet.windowed(grid).send_and_receive([message])
+    if reply.has_error():
+        cause = " ".join(str(reply.error.reason).split())[-300:]
+        raise HostError(f"the trial of a cohort broke down ({cause}), which a new run with cohort-size = 1 leaves out")
+    answer = reply.content.config_records["config"]
+    return int(str(answer["size"])), str(answer["reason"])
