@@ -8,7 +8,21 @@ import sys
 import typer
 
 from fedflower.base.errors import InputError, RunError
-from fedflower.cli import advise, check, cka, evaluate, fleet, keys, partition, plan, report, run, studies, topology
+from fedflower.cli import (
+    advise,
+    check,
+    cka,
+    evaluate,
+    fleet,
+    keys,
+    partition,
+    plan,
+    recommend,
+    report,
+    run,
+    studies,
+    topology,
+)
 
 # With Python's default of 700, importing PyTorch spends a quarter of its time looking for garbage.
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -25,6 +39,7 @@ app = typer.Typer(
     context_settings={"max_content_width": 120},
 )
 for command in (
+    recommend.recommend,
     run.run,
     plan.plan,
     run.resume,

@@ -21,6 +21,12 @@ def report(
     baseline: Annotated[
         str, typer.Option("--baseline", metavar="NAME", help="The method against which all others get a verdict.")
     ] = "",
+    links: Annotated[
+        Path | None, typer.Option("--links", metavar="FILE", help="Time the runs on this table of link speeds.")
+    ] = None,
+    target: Annotated[
+        float | None, typer.Option("--target", metavar="SHARE", help="Report the time to this score, such as 0.8.")
+    ] = None,
 ) -> None:
     """Write one offline report.html, with its figures as PNG and PDF and its tables as CSV and LaTeX.
 
@@ -30,4 +36,4 @@ def report(
     """
     from fedflower.report import write_report
 
-    print(f"Report: {write_report(folders, out, smooth, baseline)}")
+    print(f"Report: {write_report(folders, out, smooth, baseline, links, target)}")

@@ -11,7 +11,8 @@ from fedflower.runs.reader import Run
 NUMERIC_METRICS = (
     "seconds", "train_loss", "test_loss", "test_accuracy", "personalised_accuracy", "generalization_gap",
     "consensus_distance", "images_trained", "bytes_per_client", "bytes_busiest_client", "bytes_server", "bytes_total",
-    "bytes_relayed", "bytes_uploaded", "majority_accuracy",
+    "bytes_relayed", "bytes_uploaded", "majority_accuracy", "balanced_accuracy", "macro_f1", "validation_loss",
+    "validation_accuracy", "validation_balanced_accuracy", "simulated_seconds", "simulated_seconds_direct", "epsilon",
 )  # fmt: skip
 _DATA_KEYS = keys_where(lambda key: key.owner == "data" or key.reads_data)
 

@@ -15,6 +15,11 @@ from fedflower.report.verdict import Pair, find_pairs, overall_sentence
 from fedflower.report.warnings import listed, run_warnings
 from fedflower.runs.reader import Run
 
+_IMBALANCED = (
+    "The classes are imbalanced, so plain accuracy flatters. Verdicts go by balanced accuracy, the mean recall of the "
+    "classes."
+)
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -44,6 +49,7 @@ class Comparison:
                 [
                     *left_out,
                     *self._warnings(),
+                    *([_IMBALANCED] if any(group.metric != "test_accuracy" for group in self.groups) else ()),
                     *(twins if self.twins else ()),
                     *(note for duel in self.duels for note in duel.uneven_costs()),
                     *(() if self.duels else (*self._unpaired(), *self._uneven_traffic())),
@@ -57,15 +63,24 @@ class Comparison:
             Column("Setting", "setting"),
             Column("Seeds", "seeds", count),
             Column("Final accuracy, %", "final", percent),
+            Column("Balanced, %", "balanced", percent),
             Column("Busiest node, per round", "bytes_busiest_node", in_bytes),
             Column("All traffic", "bytes_total", in_bytes),
             Column("Images trained", "images_trained", count),
         ]
         rows = [
-            (g.label, len(g.runs), g.accuracy(), _busiest_node(g), g.total("bytes_total"), g.total("images_trained"))
+            (
+                *(
+                    g.label,
+                    len(g.runs),
+                    g.accuracy(),
+                    None if g.metric == "test_accuracy" else g.accuracy("final", g.metric),
+                ),
+                *(_busiest_node(g), g.total("bytes_total"), g.total("images_trained")),
+            )
             for g in self.groups
         ]
-        table = Table(columns, rows)
+        table = Table(columns, rows).for_reading()
         return table.header, table.text_rows
 
     def _warnings(self) -> Iterator[str]:

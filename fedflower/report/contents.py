@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedflower.base.machine import in_bytes, in_time
-from fedflower.report import pictures, tables, trends
+from fedflower.report import breakdown, pictures, privacy, tables, timing, trends
 from fedflower.report.colours import colours_of
 from fedflower.report.comparison import Comparison, describe_unfinished
-from fedflower.report.curves import CURVES, client_accuracy_chart, curve_chart
+from fedflower.report.curves import CURVES, by_metric, client_accuracy_chart, curve_chart
 from fedflower.report.drawing import Chart
 from fedflower.report.facets import facets_by_setting, facets_of
 from fedflower.report.finding import Found
 from fedflower.report.groups import Group
+from fedflower.report.recommendation import Recommendation
 from fedflower.report.table import Table, count
+from fedflower.report.verdict import shared_metric
 from fedflower.runs.reader import Run
 
 
@@ -26,6 +28,7 @@ class Section:
     charts: dict[str, Chart | None] = field(default_factory=dict)
     borrowed: Sequence[Chart] = ()
     """Pictures that already have a file elsewhere."""
+    statements: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,18 @@ class Contents:
     sections: list[Section]
     settings: dict[str, str]
     environment: dict[str, str]
+    answer: Sequence[str] = ()
+    command: str = ""
 
 
-def gather(found: Found, comparison: Comparison, folders: Sequence[Path], smooth: int) -> Contents:
+def gather(
+    found: Found,
+    comparison: Comparison,
+    folders: Sequence[Path],
+    smooth: int,
+    target: float | None = None,
+    recommendation: Recommendation | None = None,
+) -> Contents:
     groups, runs = comparison.groups, [run for group in comparison.groups for run in group.runs]
     notes = [describe_unfinished(run) for run in runs if run.status != "finished"] + comparison.notes
     explained = {run.path.name for run in found.runs if run.info.get("error") or run.status == "finished"}
@@ -49,23 +61,31 @@ def gather(found: Found, comparison: Comparison, folders: Sequence[Path], smooth
         title=_title(found, groups),
         subtitle=_subtitle(groups, runs),
         headline=_headline(groups[0]) if len(groups) == 1 else {},
-        verdicts=comparison.verdicts,
+        verdicts=[] if recommendation else comparison.verdicts,
+        answer=recommendation.answer if recommendation else (),
+        command=recommendation.command if recommendation else "",
         notes=notes,
-        sections=_sections(comparison, runs, folders, smooth),
+        sections=[
+            *_sections(comparison, runs, folders, smooth, target),
+            Section("Search", {"trials": recommendation.trial_table() if recommendation else Table([], [])}),
+        ],
         settings=tables.shared_settings(groups),
         environment=_environment(runs),
     )
 
 
-def _sections(comparison: Comparison, runs: Sequence[Run], folders: Sequence[Path], smooth: int) -> list[Section]:
+def _sections(
+    comparison: Comparison, runs: Sequence[Run], folders: Sequence[Path], smooth: int, target: float | None
+) -> list[Section]:
     groups, facets, colours = comparison.groups, facets_of(comparison), colours_of(comparison.groups)
     gossip = [group for group in groups if group.mode.uses_graph]
+    metric = shared_metric(*groups)
 
     def curves(*names: str) -> dict[str, Chart | None]:
-        return {name: curve_chart(CURVES[name], facets, smooth) for name in names}
+        return {name: curve_chart(by_metric(CURVES[name], metric), facets, smooth) for name in names}
 
     # On its own, a setting's curve by compute is its curve by round again.
-    by_compute = curve_chart(CURVES["accuracy-by-compute"], facets if len(groups) > 1 else [], smooth)
+    by_compute = curves("accuracy-by-compute")["accuracy-by-compute"] if len(groups) > 1 else None
     consensus = curve_chart(
         CURVES["consensus-distance"], facets_by_setting(gossip, colours) if comparison.pairs else facets, smooth
     )
@@ -85,6 +105,14 @@ def _sections(comparison: Comparison, runs: Sequence[Run], folders: Sequence[Pat
                 "accuracy-by-compute": by_compute,
             },
         ),
+        Section(
+            "Classes",
+            {"balance": breakdown.balance_table(groups), "recall": breakdown.recall_table(groups)},
+            {"confusion": breakdown.confusion_chart(groups)},
+        ),
+        Section("Sites", {"sites": breakdown.site_table(groups, metric)}),
+        Section("Time", {"time": timing.time_table(groups, metric, target)}, curves("accuracy-by-time")),
+        Section("Privacy", {"privacy": privacy.privacy_table(groups)}, statements=privacy.privacy_facts(groups)),
         Section("Outliers", {"outliers": tables.outlier_table(groups)}),
         Section("Cost", {"cost": tables.cost_table(groups), "failures": tables.failure_table(groups)}),
         Section(
@@ -124,8 +152,11 @@ def _subtitle(groups: Sequence[Group], runs: Sequence[Run]) -> str:
 
 
 def _headline(group: Group) -> dict[str, str]:
+    is_imbalanced = group.metric != "test_accuracy"
     accuracies = {
+        "Final balanced accuracy": group.accuracy("final", group.metric) if is_imbalanced else None,
         "Final test accuracy": group.accuracy(),
+        "Chosen by validation" + ", balanced" * is_imbalanced: group.score() if group.selects else None,
         "Personalised accuracy": group.accuracy("final", "personalised_accuracy"),
     }
     return {
@@ -133,6 +164,7 @@ def _headline(group: Group) -> dict[str, str]:
         "All traffic": in_bytes(group.total("bytes_total")),
         "Images trained": count(group.total("images_trained")),
         "Time": in_time(group.total("seconds")),
+        **({"Time on these links": in_time(group.total("simulated_seconds"))} if timing.is_timed(group) else {}),
     }
 
 

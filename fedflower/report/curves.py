@@ -1,13 +1,14 @@
 """Figures of a metric as training goes on."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
+from fedflower.base.machine import in_time
 from fedflower.report.colours import colours_of
 from fedflower.report.drawing import INK, Chart, as_percent, as_whole_numbers, new_axes
 from fedflower.report.facets import Facet, Series
@@ -52,6 +53,7 @@ _TRAFFIC = XAxis(
     "B",
 )
 _COMPUTE = XAxis("Images trained, by all clients", lambda line: line.get("images_trained") or 0, "")
+_TIME = XAxis("Simulated time", lambda line: line.get("simulated_seconds") or 0, "s")
 
 CURVES = {
     "accuracy-by-round": Curve(
@@ -65,6 +67,10 @@ CURVES = {
     "accuracy-by-compute": Curve(
         "Accuracy by compute", "Further left reaches the same accuracy with less training.",
         "test_accuracy", "Test accuracy", _COMPUTE, "percent",
+    ),
+    "accuracy-by-time": Curve(
+        "Accuracy by time", "Further left reaches the same accuracy sooner on these links.",
+        "test_accuracy", "Test accuracy", _TIME, "percent",
     ),
     "personalised-accuracy": Curve(
         "Personalised accuracy", "Each client's own model on its own label mix: not comparable with test accuracy.",
@@ -86,6 +92,13 @@ CURVES = {
         "consensus_distance", "Consensus distance", _ROUNDS, "log",
     ),
 }  # fmt: skip
+
+
+def by_metric(curve: Curve, metric: str) -> Curve:
+    """A curve of accuracy shows the balanced one where verdicts go by that."""
+    if curve.metric != "test_accuracy" or metric == curve.metric:
+        return curve
+    return replace(curve, title=f"Balanced {curve.title.lower()}", metric=metric, label="Balanced accuracy")
 
 
 def curve_chart(curve: Curve, facets: Sequence[Facet], smooth: int) -> Chart | None:
@@ -159,7 +172,8 @@ def _trace(line: Series, curve: Curve, smooth: int) -> _Trace | None:
     rounds = np.array(sorted(set.intersection(*map(set, by_seed))) if by_seed else [], dtype=int)
     if not len(rounds):
         return None
-    spent = np.mean([np.cumsum([float(curve.cost.of_round(entry)) for entry in run.metrics]) for run in runs], axis=0)
+    lines = [run.metrics[: rounds[-1]] for run in runs if len(run.metrics) >= rounds[-1]]  # some may have ended early
+    spent = np.mean([np.cumsum([float(curve.cost.of_round(entry)) for entry in each]) for each in lines], axis=0)
     seeds = [hann_smoothed(rounds, np.array([values[number] for number in rounds]), smooth) for values in by_seed]
     return _Trace(line, spent[rounds - 1], np.array(seeds)) if spent[-1] else None
 
@@ -190,7 +204,8 @@ def _set_scales(axes: Axes, curve: Curve, log_x: bool, log_y: bool) -> None:
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5))
     if curve.cost.unit is not None:
-        axes.xaxis.set_major_formatter(EngFormatter(curve.cost.unit))
+        as_time = FuncFormatter(lambda seconds, _: in_time(seconds))
+        axes.xaxis.set_major_formatter(as_time if curve.cost is _TIME else EngFormatter(curve.cost.unit))
     if curve.scale == "percent":
         as_percent(axes)
     elif log_y:

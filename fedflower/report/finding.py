@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedflower.base.errors import InputError
+from fedflower.report.recommendation import QUESTION_FILE, SEARCH_FOLDER
 from fedflower.runs.reader import Run, load_run, read_json
 
 
@@ -32,6 +33,8 @@ def find_runs(folders: Sequence[Path]) -> Found:
             folder = Path(name).resolve()
             is_leaf = folder in seen or "run.json" in files
             children[:] = [] if is_leaf else sorted(child for child in children if not child.startswith("."))
+            if QUESTION_FILE in files and SEARCH_FOLDER in children:  # trials are not scored on the test images
+                children.remove(SEARCH_FOLDER)
             if folder in seen:
                 continue
             seen.add(folder)

@@ -15,6 +15,7 @@ from fedflower.report.method_names import MethodName, arm_name, method_name, sho
 from fedflower.report.settings import MODE_KEYS, Settings, settings_of
 from fedflower.report.spread import Spread
 from fedflower.runs.reader import Run
+from fedflower.runs.scores import TestScores
 from fedflower.strategies import STRATEGIES, Traits
 from fedflower.topologies import KINDS, Topology
 
@@ -46,7 +47,9 @@ class Group:
 
     @property
     def has_learned(self) -> bool:
-        return all(run.has_learned for run in self.runs)
+        if not self.selects:
+            return all(run.has_learned for run in self.runs)
+        return all(run.accuracy(run.metric)["selected"] > (run.majority or -1) + 1e-9 for run in self.runs)
 
     @property
     def label(self) -> str:
@@ -63,14 +66,7 @@ class Group:
 
     @cached_property
     def topology(self) -> Topology | None:
-        """Only from what the run folder holds: a report opens no graph file, and runs no user's code."""
-        config = self.config
-        if not self.mode.uses_graph or not (config.topology_data or config.topology in KINDS):
-            return None
-        try:
-            return topology_of(config)
-        except InputError:
-            return None
+        return stored_topology(self.runs[0])
 
     def describe(self, without: Collection[str] = ()) -> str:
         return ", ".join(text for key, text in self.traits.items() if key not in without)
@@ -89,12 +85,45 @@ class Group:
         values = tuple(scores[which] for run in self.runs if (scores := run.accuracy(metric)))
         return Spread(values) if values else None
 
+    @property
+    def metric(self) -> str:
+        """The field that verdicts go by. Runs that are compared share their test images, and so agree on it."""
+        is_known = all(run.curve("balanced_accuracy") for run in self.runs)
+        is_imbalanced = any(run.metric == "balanced_accuracy" for run in self.runs)
+        return "balanced_accuracy" if is_known and is_imbalanced else "test_accuracy"
+
+    @property
+    def selects(self) -> bool:
+        """Validation images chose each run's model, which then stands for the run."""
+        return all("selected" in run.accuracy() for run in self.runs)
+
+    def score(self, metric: str = "") -> Spread | None:
+        """Of the model that stands for each run."""
+        return self.accuracy("selected" if self.selects else "final", metric or self.metric)
+
+    @cached_property
+    def test_scores(self) -> list[TestScores]:
+        """Of those models, class by class and site by site. Empty unless every run has them."""
+        found = [scores for run in self.runs if (scores := run.scores("best" if self.selects else "final"))]
+        return found if len(found) == len(self.runs) else []
+
     def total(self, metric: str) -> float:
         """The sum over a run's rounds, as a mean over the seeds."""
         return sum(sum(run.curve(metric).values()) for run in self.runs) / len(self.runs)
 
     def per_round(self, metric: str) -> float:
         return self.total(metric) / max(1, len(self.runs[0].metrics))
+
+
+def stored_topology(run: Run) -> Topology | None:
+    """Only from what the run folder holds: a report opens no graph file, and runs no user's code."""
+    config = run.config
+    if not run.traits.uses_graph or not (config.topology_data or config.topology in KINDS):
+        return None
+    try:
+        return topology_of(config)
+    except InputError:
+        return None
 
 
 def bucket(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.patches import Patch
 
 from fedflower.base.text import shorten
@@ -38,27 +39,33 @@ def clients_figure(server_round: int, values: np.ndarray, models: Sequence[str])
 
 def confusion_figure(counts: np.ndarray, classes: Sequence[str]) -> Figure:
     """Coloured by share of the true class, so that a small class is as visible as a large one."""
-    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     figure = Figure(figsize=(7.5, 6.4), layout="constrained")
     axes = figure.subplots()
+    figure.colorbar(draw_confusion(axes, counts, classes, counts), ax=axes, label="Share of the true class")
+    axes.set_title(f"Accuracy {counts.trace() / counts.sum():.1%} on {counts.sum():,} images")
+    return figure
+
+
+def draw_confusion(axes: Axes, counts: np.ndarray, classes: Sequence[str], numbers: np.ndarray) -> AxesImage:
+    """`numbers` are written in the cells."""
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(min=1)
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    figure.colorbar(image, ax=axes, label="Share of the true class")
-    title = f"Accuracy {counts.trace() / counts.sum():.1%} on {counts.sum():,} images"
-    axes.set(title=title, xlabel="Predicted class", ylabel="True class")
+    axes.set(xlabel="Predicted class", ylabel="True class")
     for axis in (axes.xaxis, axes.yaxis):
         label_axis(axis, classes, most=30)
     if len(counts) <= _MAX_ANNOTATED_CLASSES:
-        for row, column in np.argwhere(counts):
+        for row, column in np.argwhere(numbers):
             colour = "white" if shares[row, column] > 0.55 else "black"
-            axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size="x-small")
-    return figure
+            axes.text(column, row, str(numbers[row, column]), ha="center", va="center", color=colour, size="x-small")
+    return image
 
 
 def label_axis(axis: Axis, names: Sequence[str], most: int) -> None:
     """Name at most `most` evenly spaced cells of a heat map, the last among them."""
     cells = range(len(names) - 1, -1, -max(1, -(-len(names) // most)))[::-1]
     labels = [shorten(names[cell]) for cell in cells]
-    is_crowded = axis.axis_name == "x" and len(labels) * max(map(len, labels)) > 70  # type: ignore[attr-defined]
+    room = 9 * axis.axes.bbox.width / axis.axes.figure.dpi
+    is_crowded = axis is axis.axes.xaxis and len(labels) * max(map(len, labels)) > room
     axis.set_ticks(cells, labels, parse_math=False, usetex=False, size="small", rotation=90 if is_crowded else 0)
 
 

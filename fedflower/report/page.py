@@ -36,6 +36,11 @@ a:hover { text-decoration: underline; }
 .overall { font-size: 1.3rem; line-height: 1.35; margin: 0 0 .6rem; }
 .verdict ul { margin: .5rem 0 .8rem; padding-left: 1.1rem; font-size: .95rem; }
 .verdict li { margin: .3rem 0; }
+.answer p { margin: 0 0 .6rem; max-width: 62rem; }
+pre { margin: 0; padding: .6rem .8rem; background: white; font-size: .85rem; white-space: pre-wrap; user-select: all; }
+.statements { max-width: 62rem; }
+.statements dt { margin-top: .7rem; font-weight: 600; color: var(--ink); }
+.statements dd { margin: 0; }
 .scroll { overflow-x: auto; margin-bottom: 2rem; }
 .scroll:has(+ .charts:not(:has(figure))) { margin-bottom: 0; }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums; min-width: min(100%, 40rem); }
@@ -107,13 +112,21 @@ _TEMPLATE = """\
 </header>
 <main>
 {% if report.headline %}{{ facts(report.headline, "headline") }}{% endif %}
+{% if report.answer %}
+<div class="verdict answer">
+<p class="overall">{{ report.answer[0] }}</p>
+{% for sentence in report.answer[1:] %}<p>{{ sentence }}</p>{% endfor %}
+{% if report.command %}<pre>{{ report.command }}</pre>{% endif %}
+</div>
+{% endif %}
 {% if report.verdicts %}
 <div class="verdict">
 <p class="overall">{{ report.verdicts[-1] }}</p>
 <details{{ " open" if report.verdicts | length <= 9 }}><summary>Each comparison</summary>
 <ul>{% for sentence in report.verdicts[:-1] %}<li>{{ sentence }}</li>{% endfor %}</ul>
 </details>
-<p class="caption">A side is ahead when its worst seed beats the other's best in final test accuracy.
+<p class="caption">A side is ahead when its worst seed beats the other's best on the test images, with the last
+model or the one that validation chose.
 {% if "bandwidth" in report.verdicts[0] %}At matched bandwidth, FedAvg's server serves about as many clients per round
 as a gossip client has neighbours.{% endif %}</p>
 </div>
@@ -128,6 +141,7 @@ as a gossip client has neighbours.{% endif %}</p>
 <summary>Table of {{ table.rows | length }} rows</summary>{{ grid(table.for_reading()) }}</details>
 {% else %}{{ grid(table.for_reading()) }}{% endif %}
 {% endfor %}
+{% if section.statements %}{{ facts(section.statements, "statements") }}{% endif %}
 <div class="charts">
 {% for chart in section.charts.values() if chart %}
 {{ figure(chart, "wide", "panels") if chart.panels | length > 1 else figure(chart, "single", "panel") }}

@@ -28,9 +28,13 @@ def accuracy_table(groups: Sequence[Group]) -> Table:
         Column("Seeds", "seeds", count),
         *_ACCURACIES,
         Column("Personalised, final, %", "personalised_final", percent),
+        Column("Chosen by validation, %", "selected", percent),
     ]
     rows = [
-        (g.label, len(g.runs), *map(g.accuracy, _SUMMARIES), g.accuracy("final", "personalised_accuracy"))
+        (
+            *(g.label, len(g.runs), *map(g.accuracy, _SUMMARIES), g.accuracy("final", "personalised_accuracy")),
+            g.score("test_accuracy") if g.selects else None,
+        )
         for g in groups
     ]
     caption = "Test accuracy of the global model (under gossip, the mean model)."

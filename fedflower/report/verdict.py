@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Literal
 
 from fedflower.report.groups import Group
 from fedflower.report.spread import Spread
@@ -44,10 +44,22 @@ class Pair:
         return f"{subject}: {finding}{f'; {compute}' if compute else ''}."
 
 
-def judge(first: Group, second: Group) -> Finding:
-    """How `first` stands against `second` in final test accuracy. Both must have one."""
-    one, other = first.accuracy(), second.accuracy()
+def shared_metric(*groups: Group) -> str:
+    """Balanced accuracy where the classes are imbalanced, unless a run is too old to have it."""
+    is_known = all(group.score("balanced_accuracy") for group in groups)
+    return next((g.metric for g in groups if is_known and g.metric != "test_accuracy"), "test_accuracy")
+
+
+def scores_of(first: Group, second: Group) -> tuple[Spread, Spread]:
+    """Both must have been evaluated."""
+    one, other = (group.score(shared_metric(first, second)) for group in (first, second))
     assert one and other
+    return one, other
+
+
+def judge(first: Group, second: Group) -> Finding:
+    """How `first` stands against `second` on the test images."""
+    one, other = scores_of(first, second)
     if not (first.has_learned and second.has_learned):
         return "no learning"
     if min(len(one.values), len(other.values)) < 2:
@@ -56,14 +68,15 @@ def judge(first: Group, second: Group) -> Finding:
 
 
 def finding_of(first: Group, second: Group, first_name: str, second_name: str) -> str:
-    one, other = (cast(Spread, group.accuracy()).mean for group in (first, second))
-    scores, lead = f"{one:.1%} against {other:.1%}", f"{100 * abs(one - other):.1f} points"
+    one, other = (spread.mean for spread in scores_of(first, second))
+    by = " in balanced accuracy" if shared_metric(first, second) == "balanced_accuracy" else ""
+    scores, lead = f"{one:.1%} against {other:.1%}{by}", f"{100 * abs(one - other):.1f} points"
     return {
         "no learning": f"no verdict, since a run did no better than guessing the commonest class ({scores})",
         "one seed": f"{scores}, but one seed gives no verdict",
         "unclear": f"no clear difference ({scores}, and the seeds overlap)",
         "ahead": f"{first_name} is ahead by {lead} ({scores})",
-        "behind": f"{second_name} is ahead by {lead} ({other:.1%} against {one:.1%})",
+        "behind": f"{second_name} is ahead by {lead} ({other:.1%} against {one:.1%}{by})",
     }[judge(first, second)]
 
 
@@ -71,7 +84,7 @@ def find_pairs(groups: Sequence[Group]) -> list[Pair]:
     """Each gossip group with the FedAvg groups at 1x and 2x its bandwidth that share its other settings."""
     pairs = []
     for gossip in groups:
-        if gossip.topology is None or (gossip_accuracy := gossip.accuracy()) is None:
+        if gossip.topology is None or gossip.accuracy() is None:
             continue
         clients = gossip.config.num_clients
         matched = matched_clients(gossip.topology, clients)
@@ -80,8 +93,8 @@ def find_pairs(groups: Sequence[Group]) -> list[Pair]:
             if not fedavg.mode.is_centralized or fedavg.task != gossip.task:
                 continue
             factor = factor_by_count.get(int(fedavg.settings["clients-per-round"]))
-            if factor and (fedavg_accuracy := fedavg.accuracy()):
-                pairs.append(Pair(gossip, fedavg, factor, gossip_accuracy, fedavg_accuracy))
+            if factor and fedavg.accuracy():
+                pairs.append(Pair(gossip, fedavg, factor, *scores_of(gossip, fedavg)))
     return pairs
 
 

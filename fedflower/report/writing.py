@@ -4,19 +4,30 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedflower.base.errors import InputError
+from fedflower.clock.links import LinkTable
 from fedflower.report.comparison import compare_runs
 from fedflower.report.finding import find_runs, is_run
+from fedflower.report.recommendation import Recommendation
 from fedflower.report.tables import round_table
+from fedflower.report.timing import retimed
 from fedflower.runs.atomic import write_bytes
 from fedflower.runs.reader import Run
 
 
-def write_report(folders: Sequence[Path], out: Path | None = None, smooth: int = 0, baseline: str = "") -> Path:
+def write_report(
+    folders: Sequence[Path],
+    out: Path | None = None,
+    smooth: int = 0,
+    baseline: str = "",
+    links: Path | None = None,
+    target: float | None = None,
+) -> Path:
     """Write `report.html` and the folder `report` into `out`, and return the page's path.
 
     Each of `folders` is a run, or holds runs at any depth. `out` defaults to the folder itself, and to ./report when
     there are several. `smooth` is the width in rounds of a Hann window over the curves; tables stay raw.
-    `baseline` names the method against which all others get a verdict.
+    `baseline` names the method against which all others get a verdict. `links` is a table that takes the place of the
+    runs' own, and `target` the score in 0..1 whose time is reported.
     """
     # Here, so that `fedflower.report.comparison` can be imported without matplotlib.
     from fedflower.report.contents import gather
@@ -25,14 +36,21 @@ def write_report(folders: Sequence[Path], out: Path | None = None, smooth: int =
 
     if smooth < 0:
         raise InputError(f"smooth = {smooth}: give a number of rounds, or 0 for none.")
+    if target is not None and not 0 < target <= 1:
+        raise InputError(f"target = {target:g} must be a share above 0 and up to 1, such as 0.8.")
     folders = list(dict.fromkeys(Path(folder).expanduser().resolve() for folder in folders))
     if not folders:
         raise InputError("Give at least one folder to report on.")
     found = find_runs(folders)
     out = Path(out or (folders[0] if len(folders) == 1 else "report")).expanduser().resolve()
     _check_destination(out, found.runs)
+    if links:
+        speeds = LinkTable.read(links)
+        found.runs = [retimed(run, speeds) for run in found.runs]
     comparison = compare_runs(found.runs, baseline)
-    contents = gather(found, comparison, folders, smooth)
+    # An answer holds only for its own runs and links.
+    recommendation = Recommendation.read(folders[0]) if len(folders) == 1 and not links else None
+    contents = gather(found, comparison, folders, smooth, target, recommendation)
 
     files: dict[str, bytes | None] = {"rounds.csv": _encoded(round_table(comparison.groups).to_csv())}
     for section in contents.sections:

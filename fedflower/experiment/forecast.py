@@ -1,0 +1,61 @@
+"""What each round will send and train on, foreseen without training. It assumes that every client answers."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedflower.base.seeds import generator
+from fedflower.clock.rounds import Clock, Transfers
+from fedflower.experiment.preparation import Experiment
+from fedflower.experiment.worker import structure_of
+from fedflower.strategies import STRATEGIES, Fleet
+from fedflower.strategies.arrays import model_bytes
+from fedflower.strategies.codecs.base import Compressor
+from fedflower.strategies.registry import build_codec
+
+
+class Forecast:
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, self.config = experiment, experiment.config
+        self._strategy = experiment.build_strategy(Fleet(self.config.num_clients, seed=self.config.seed))
+        sizes, batch = np.array([len(rows) for rows in experiment.inputs.training_rows]), self.config.batch_size
+        passes, steps_left = np.divmod(self.config.local_steps, np.maximum(1, -(-sizes // batch)))
+        self._images = (
+            passes * sizes + steps_left * batch if self.config.local_steps else self.config.local_epochs * sizes
+        )
+
+    def transfers(self, server_round: int) -> Transfers:
+        experiment, topology, whole = self.experiment, self.experiment.inputs.topology, self.experiment.model_bytes
+        is_known = self.config.strategy in STRATEGIES  # a user's may be able to select only once it has begun
+        clients = np.array(
+            self._strategy.select(server_round) if is_known else range(experiment.cost.clients), dtype=int
+        )
+        down, up = np.full(len(clients), whole), np.full(len(clients), self._upload_bytes)
+        if self.config.traits.is_baseline:
+            down, up = 0 * down, 0 * up
+        elif topology and server_round > 1:
+            models = np.diff(topology.matrix(server_round).indptr)[clients]
+            down = (models - 1) * up if experiment.is_compressed else models * whole
+        return Transfers(clients, down, up, self._images[clients])
+
+    def timed_rounds(self) -> Iterator[dict[str, Any]]:
+        """The clock's fields for round 1, 2 and so on, as far as they are asked for. The config must have links."""
+        links = self.experiment.inputs.links()
+        assert links is not None
+        clock, known = Clock(links, self.config.traits, None, self.config.round_overhead), dict[str, dict[str, Any]]()
+        for server_round in range(1, self.config.num_server_rounds + 1):
+            transfers = self.transfers(server_round)
+            if (key := str(transfers.to_json())) not in known:
+                known[key] = clock.fields(transfers, server_round)
+            yield known[key]
+
+    @cached_property
+    def _upload_bytes(self) -> int:
+        experiment = self.experiment
+        if not experiment.is_compressed:
+            return experiment.model_bytes
+        rng = generator(0, "forecast")
+        change = {name: rng.standard_normal(shape).astype(dtype) for name, dtype, shape in experiment.layout.entries}
+        return model_bytes(Compressor(build_codec(self.config, structure_of(experiment.network))).encode(change, rng))

@@ -1,0 +1,99 @@
+"""Simulated time in a report: how long, until which score, and what holds the rounds up."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fedflower.base.errors import InputError
+from fedflower.base.machine import in_time
+from fedflower.base.text import printable
+from fedflower.clock.links import LinkTable
+from fedflower.clock.rounds import CAUSES, Clock, Transfers
+from fedflower.report.groups import Group, stored_topology
+from fedflower.report.table import Cell, Column, Table, percent
+from fedflower.runs.reader import Run
+
+_SHARE_OF_THE_BEST = 0.9
+
+
+def retimed(run: Run, table: LinkTable) -> Run:
+    """The run as it would have been on other links. Its folder stays as it is."""
+    if not all("transfers" in line for line in run.metrics):
+        raise InputError(f"{run.path} has no record of each client's transfers, which --links needs. Run it again.")
+    links = table.resolve(run.info.get("client_names") or [""] * run.config.num_clients)
+    clock = Clock(links, run.traits, stored_topology(run), run.config.round_overhead)
+    copy = replace(run, info=run.info | {"links": links.to_json()})
+    vars(copy)["metrics"] = [
+        {name: value for name, value in line.items() if not name.startswith("simulated_")}
+        | clock.fields(Transfers.from_json(line["transfers"]), line["round"])
+        for line in run.metrics
+    ]
+    return copy
+
+
+def is_timed(group: Group) -> bool:
+    return all(run.curve("simulated_seconds") for run in group.runs)
+
+
+def bottleneck(runs: Sequence[Run]) -> tuple[str, str]:
+    """The cause that takes the most time, and a phrase that names it."""
+    seconds, by_site = Counter[str](), Counter[str]()
+    lines = [(run, line) for run in runs for line in run.metrics if line.get("slowest_client") is not None]
+    for _, line in lines:
+        seconds.update(line["simulated_parts"])
+    if not seconds.total():
+        return "", ""
+    ((cause, most),) = seconds.most_common(1)
+    for run, line in lines:
+        by_site[run.client_name(line["slowest_client"])] += line["simulated_parts"][cause]
+    site, share = by_site.most_common(1)[0]
+    is_one_site = cause != "server" and share > most / 2 and not runs[0].traits.sequential
+    where = f", mostly at {'client ' * site.isdecimal()}{printable(site)}" if is_one_site else ""
+    return cause, f"{CAUSES[cause]}{where} ({most / seconds.total():.0%} of the time)"
+
+
+def time_table(groups: Sequence[Group], metric: str, target: float | None) -> Table:
+    timed = [group for group in groups if is_timed(group) and group.score(metric)]
+    if not timed:
+        return Table([], [])
+    goal = target or _SHARE_OF_THE_BEST * max(spread.mean for group in timed if (spread := group.score(metric)))
+    rows: list[Sequence[Cell]] = [
+        (
+            group.label,
+            group.per_round("simulated_seconds"),
+            group.total("simulated_seconds"),
+            group.total("simulated_seconds_direct") or None,
+            _seconds_to(group, metric, goal),
+            bottleneck(group.runs)[1],
+        )
+        for group in timed
+    ]
+    columns = [
+        Column("Setting", "setting"),
+        Column("A round", "seconds_per_round", in_time),
+        Column("All rounds", "simulated_seconds", in_time),
+        Column("With direct links", "simulated_seconds_direct", in_time),
+        Column(f"Until {percent(goal)}%", "seconds_to_target", lambda s: s if isinstance(s, str) else in_time(s)),
+        Column("Bottleneck", "bottleneck"),
+    ]
+    caption = (
+        "Simulated from the measured bytes and images. Gossip goes through the server, as it is deployed. "
+        f"The target is {'balanced ' * (metric != 'test_accuracy')}accuracy"
+        + ("." if target else f", at {_SHARE_OF_THE_BEST:.0%} of the highest score here; --target sets another.")
+    )
+    if len({str((run.info["links"], run.config.round_overhead)) for group in timed for run in group.runs}) > 1:
+        caption += " These runs do not all share one links table and overhead; --links gives them one table."
+    return Table(columns, rows, caption)
+
+
+def _seconds_to(group: Group, metric: str, goal: float) -> float | str:
+    times = []
+    for run in group.runs:
+        if reached := next((number for number, value in run.curve(metric).items() if value >= goal), None):
+            times.append(
+                sum(seconds for number, seconds in run.curve("simulated_seconds").items() if number <= reached)
+            )
+    if len(times) == len(group.runs):
+        return statistics.fmean(times)
+    return f"{len(times)} of {len(group.runs)} seeds" if times else "never"

@@ -1,0 +1,1 @@
+"""`fedflower recommend`: search on validation images, confirm on test images, and answer in sentences."""
