@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fedflower.analysis.cka_rounds import RoundSimilarity, compare_kept_models
     from fedflower.analysis.constants import estimate_constants
     from fedflower.analysis.inference import Evaluation, Prediction, evaluate, predict
+    from fedflower.analysis.onnx_export import export_onnx
 
 __all__ = [
     "Evaluation",
@@ -18,13 +19,14 @@ __all__ = [
     "compare_kept_models",
     "estimate_constants",
     "evaluate",
+    "export_onnx",
     "predict",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for module in ("cka_estimator", "cka_rounds", "constants", "inference"):
+        for module in ("cka_estimator", "cka_rounds", "constants", "inference", "onnx_export"):
             if found := getattr(import_module(f"{__name__}.{module}"), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

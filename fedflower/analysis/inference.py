@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from fedflower.analysis.run_data import as_run, model_inputs, scaling_of, testing_data
+from fedflower.analysis.run_data import as_run, model_inputs, scaling_of, scored_dataset
 from fedflower.base.errors import InputError
 from fedflower.config import Scalar
 from fedflower.data.batches import to_tensor
@@ -17,6 +17,7 @@ from fedflower.data.decode import read_image
 from fedflower.data.files import IMAGE_SUFFIXES, list_folder
 from fedflower.models.stored import load_model, preprocessor
 from fedflower.runs.reader import Run
+from fedflower.runs.tally import Tally
 from fedflower.training.device import scoring_device, set_up_gpu
 from fedflower.training.scoring import fixed_sample
 
@@ -34,6 +35,22 @@ class Evaluation:
     loss: float
     notes: tuple[str, ...] = ()
     """What was unusual in reading the data, such as rows that were left out."""
+    sites: Mapping[str, Tally] = field(default_factory=dict)
+    """Of each site that owns some of the images."""
+    model: str = "final"
+    data_fingerprint: str = ""
+
+    @property
+    def tally(self) -> Tally:
+        return Tally.of(self.labels, self.predicted)
+
+    @property
+    def balanced_accuracy(self) -> float:
+        return self.tally.balanced_accuracy
+
+    @property
+    def macro_f1(self) -> float:
+        return self.tally.macro_f1
 
     @property
     def accuracy(self) -> float:
@@ -72,7 +89,10 @@ class Prediction:
 
 @torch.no_grad()
 def evaluate(
-    run: Run | str | Path, dataset: str | Path | None = None, settings: Mapping[str, Scalar] | None = None
+    run: Run | str | Path,
+    dataset: str | Path | None = None,
+    settings: Mapping[str, Scalar] | None = None,
+    best: bool = False,
 ) -> Evaluation:
     """Score the model on the test images that the run itself was scored on, or on another data set.
 
@@ -82,8 +102,10 @@ def evaluate(
     run = as_run(run)
     set_up_gpu(run.config)
     device = scoring_device(run.config)
-    model = load_model(run).to(device)
-    split, notes = testing_data(run, dataset, settings)
+    model = load_model(run, best=best).to(device)
+    loaded = scored_dataset(run, dataset, settings)
+    split = loaded.test
+    assert split is not None
     rows = fixed_sample(np.arange(len(split)), run.config.eval_samples if dataset is None else 0)
     predicted, loss = [], 0.0
     for images, labels in model_inputs(run, split, rows, device).in_order():
@@ -91,7 +113,14 @@ def evaluate(
         predicted.append(logits.argmax(1).cpu().numpy())
         loss += float(functional.cross_entropy(logits, labels, reduction="sum"))
     name, classes = str(dataset or run.config.dataset), tuple(run.info["classes"])
-    return Evaluation(name, classes, np.array(split.labels[rows]), np.concatenate(predicted), loss / len(rows), notes)
+    truth, guesses = np.array(split.labels[rows]), np.concatenate(predicted)
+    owners = np.full(len(rows), -1) if loaded.test_owners is None else loaded.test_owners[rows]
+    sites = {
+        loaded.owner_names[owner]: Tally.of(truth[owners == owner], guesses[owners == owner])
+        for owner in np.unique(owners[owners >= 0])
+    }
+    which = "best" if best else "final"
+    return Evaluation(name, classes, truth, guesses, loss / len(rows), loaded.notes, sites, which, loaded.fingerprint)
 
 
 @torch.no_grad()
@@ -101,6 +130,7 @@ def predict(
     top: int = 1,
     skip_unreadable: bool = False,
     pixel_range: str | None = None,
+    best: bool = False,
 ) -> list[Prediction]:
     """Classify image files, and the images anywhere below folders.
 
@@ -113,7 +143,7 @@ def predict(
     files = _image_files([images] if isinstance(images, str | Path) else images)
     set_up_gpu(run.config)
     device, classes = scoring_device(run.config), run.info["classes"]
-    model, preprocess = load_model(run).to(device), preprocessor(run)
+    model, preprocess = load_model(run, best=best).to(device), preprocessor(run)
     scaling = run.config.replace(pixel_range=pixel_range).pixel_range if pixel_range else scaling_of(run)
     found: dict[Path, Prediction] = {}
     for start in range(0, len(files), _FILES_AT_ONCE):
@@ -127,8 +157,8 @@ def predict(
                 found[file] = Prediction(file, {}, str(error))
         if pixels:
             logits = _finite(run, model(preprocess.test(to_tensor(np.stack(list(pixels.values())), device))))
-            best = logits.softmax(1).topk(min(top, len(classes)))
-            for file, indices, shares in zip(pixels, best.indices.tolist(), best.values.tolist(), strict=True):
+            likeliest = logits.softmax(1).topk(min(top, len(classes)))
+            for file, shares, indices in zip(pixels, *(part.tolist() for part in likeliest), strict=True):
                 found[file] = Prediction(file, {classes[i]: share for i, share in zip(indices, shares, strict=True)})
     return [found[file] for file in files]
 

@@ -1,7 +1,9 @@
 """The images and the device on which a stored run's models are examined."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -36,13 +38,10 @@ def scaling_of(run: Run) -> str:
     return with_stored_range(run.config, run.info).pixel_range
 
 
-def testing_data(
+def scored_dataset(
     run: Run, dataset: str | Path | None = None, settings: Mapping[str, Scalar] | None = None
-) -> tuple[Split, tuple[str, ...]]:
-    """The run's test split; or another data set's, or all of it where it has none, labelled by the run's classes.
-
-    With it comes what the user should know of how it was read.
-    """
+) -> Dataset:
+    """The run's own data or another set, labelled by the run's classes. A set without a test split is all test split."""
     reading = {canonical_key(key): value for key, value in (settings or {}).items()}
     if not set(reading) <= set(READING_KEYS):
         raise InputError(f"--set says how the images are read. It takes {', '.join(READING_KEYS)}.")
@@ -52,11 +51,21 @@ def testing_data(
         whole = {"dataset": str(dataset), "image-size": run.info["image_size"], "test-share": 0.0}
         config = Config.parse({"pixel-range": scaling_of(run)} | reading | whole)
         loaded = relabel(load_dataset(config, is_part=True), run.info["classes"])
-    split = loaded.train if loaded.test is None else loaded.test
-    if not len(split):
+    if loaded.test is None:
+        whole_note = ("The data has no labelled test split, so all its labelled images are scored.",)
+        notes = loaded.notes + (whole_note if loaded.skipped else ())
+        loaded = replace(loaded, test=loaded.train, test_owners=loaded.owners, notes=notes)
+    if not loaded.test:
         raise InputError(f"{dataset or run.config.dataset} has no readable test image. Check the files.")
-    whole_note = ("The data has no labelled test split, so all its labelled images are scored.",)
-    return split, loaded.notes + (whole_note if loaded.test is None and loaded.skipped else ())
+    return loaded
+
+
+def testing_data(
+    run: Run, dataset: str | Path | None = None, settings: Mapping[str, Scalar] | None = None
+) -> tuple[Split, tuple[str, ...]]:
+    """The images to score, and what the user should know of how they were read."""
+    loaded = scored_dataset(run, dataset, settings)
+    return cast(Split, loaded.test), loaded.notes
 
 
 def testing_images(run: Run, dataset: str | Path | None = None, settings: Mapping[str, Scalar] | None = None) -> Split:

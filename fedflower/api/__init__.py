@@ -64,11 +64,14 @@ def check(*, out: str | Path | None = None, quiet: bool = True, **settings: Sett
     return checks
 
 
-def load_model(run: Run | str | Path) -> "nn.Module":
-    """A run's trained model, as the stock architecture in evaluation mode. Its `info` has the normalization."""
+def load_model(run: Run | str | Path, best: bool = False) -> "nn.Module":
+    """A run's trained model, as the stock architecture in evaluation mode. Its `info` has the normalization.
+
+    `best` takes the model with the best validation score, in place of the last one.
+    """
     from fedflower.models import stored
 
-    return stored.load_model(run)
+    return stored.load_model(run, best=best)
 
 
 def _typed(settings: dict[str, Setting]) -> dict[str, Scalar]:

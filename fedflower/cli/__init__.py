@@ -51,6 +51,7 @@ for command in (
     report.report,
     evaluate.evaluate,
     evaluate.predict,
+    evaluate.export,
     advise.advise,
     topology.topology,
     partition.partition,

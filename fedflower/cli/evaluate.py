@@ -1,4 +1,4 @@
-"""`fedflower evaluate` and `fedflower predict`."""
+"""`fedflower evaluate`, `predict` and `export`."""
 
 import json
 import sys
@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedflower.base.errors import InputError
 from fedflower.base.text import printable
-from fedflower.cli.options import DatasetOption, JsonOption, ReadingOption, RunArgument
+from fedflower.cli.options import BestOption, DatasetOption, JsonOption, ReadingOption, RunArgument
 
 if TYPE_CHECKING:
     from fedflower.analysis.inference import Evaluation
@@ -18,12 +19,17 @@ _LISTED_CLASSES = 40
 
 
 def evaluate(
-    folder: RunArgument, dataset: DatasetOption = None, settings: ReadingOption = None, as_json: JsonOption = False
+    folder: RunArgument,
+    dataset: DatasetOption = None,
+    settings: ReadingOption = None,
+    as_json: JsonOption = False,
+    best: BestOption = False,
 ) -> None:
-    """Score a run's model, overall and by class.
+    """Score a run's model, overall, by class and by site.
 
-    The tables and the confusion matrix go to DIR/evaluation/. The classes of --dataset are matched to the run's by
-    name, and it is scored whole unless it has a test split of its own.
+    The tables and the confusion matrix go to DIR/evaluation/, and an earlier evaluation of other data moves to
+    DIR/evaluation-1/ and so on. The classes of --dataset are matched to the run's by name, and it is scored whole
+    unless it has a test split of its own.
 
     \b
     Example:
@@ -35,13 +41,15 @@ def evaluate(
 
     from fedflower.analysis import evaluation_files, inference
 
-    evaluation = inference.evaluate(run, dataset, parse_settings(settings))
+    evaluation = inference.evaluate(run, dataset, parse_settings(settings), best)
     for note in evaluation.notes:
         print(printable(f"Note: {note}"), file=sys.stderr if as_json else sys.stdout)
     if as_json:
         print(json.dumps(evaluation_files.summary(evaluation)))
     else:
         _print_evaluation(evaluation)
+    if moved := evaluation_files.set_aside(run.path / "evaluation", evaluation):
+        print(f"The earlier evaluation is now in {moved}", file=sys.stderr if as_json else sys.stdout)
     evaluation_files.write_evaluation(run.path / "evaluation", evaluation)
     if not as_json:
         print(f"Tables and figure: {run.path / 'evaluation'}")
@@ -58,6 +66,7 @@ def predict(
         str | None,
         typer.Option(metavar="LOW,HIGH", help="Black and white of 16-bit and float images, in place of the run's."),
     ] = None,
+    best: BestOption = False,
 ) -> None:
     """Classify images with a run's model.
 
@@ -71,7 +80,7 @@ def predict(
 
     from fedflower.analysis import inference
 
-    predictions = inference.predict(run, images, top, skip_unreadable=True, pixel_range=pixel_range)
+    predictions = inference.predict(run, images, top, skip_unreadable=True, pixel_range=pixel_range, best=best)
     if as_json:
         fields = ("label", "probabilities", "error")
         lines = [{"file": str(one.file), **{name: getattr(one, name) for name in fields}} for one in predictions]
@@ -84,6 +93,31 @@ def predict(
             print(printable(f"{prediction.file}: {likeliest}"))
     if any(prediction.error for prediction in predictions):
         raise typer.Exit(2)
+
+
+def export(
+    folder: RunArgument,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.", show_default=False)],
+    kind: Annotated[str, typer.Option("--format", metavar="onnx", help="The file's format.")] = "onnx",
+    best: BestOption = False,
+) -> None:
+    """Write a run's model for use without fedflower or PyTorch.
+
+    It takes N x 3 x H x W floats in 0..1, normalizes them itself, and returns a logit per class.
+
+    \b
+    Example:
+      fedflower export runs/first --out model.onnx
+    """
+    if kind.lower() != "onnx":
+        raise InputError(f"--format {kind} is unknown. The only format is onnx.")
+    run = _open_run(folder)
+
+    from fedflower.analysis.onnx_export import export_onnx
+
+    export_onnx(run, out, best)
+    side = run.info["image_size"]
+    print(f"Wrote {out}. It takes N x 3 x {side} x {side} RGB floats in 0..1, and its metadata lists the classes.")
 
 
 def _open_run(folder: Path) -> "Run":
@@ -125,6 +159,16 @@ def _print_evaluation(evaluation: "Evaluation") -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     scored = f"{len(evaluation.labels):,} images of {printable(evaluation.dataset)}"
     console.print(f"Accuracy {evaluation.accuracy:.2%} and loss {evaluation.loss:.4f}, on {scored}.", soft_wrap=True)
+    tally = evaluation.tally
+    console.print(f"Balanced accuracy {tally.balanced_accuracy:.2%} and macro F1 {tally.macro_f1:.2%}.")
+    if tally.is_imbalanced:
+        console.print(
+            f"The classes are imbalanced: guessing the commonest has {tally.majority('accuracy'):.2%} accuracy."
+        )
+    if evaluation.sites:
+        sites = sorted(evaluation.sites.items(), key=lambda pair: pair[1].balanced_accuracy)[:_LISTED_CLASSES]
+        per_site = [[shorten(s), f"{t.images:,}", f"{t.accuracy:.1%}", f"{t.balanced_accuracy:.1%}"] for s, t in sites]
+        console.print(table_of(["Site, worst first", "Images", "Accuracy", "Balanced"], per_site))
     console.print(table_of(["Weakest classes" if is_long else "Class", "Images", "Accuracy"], per_class))
     if not is_long:
         names = [shorten(name) for name in classes]

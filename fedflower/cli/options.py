@@ -33,3 +33,6 @@ ReadingOption = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help=f"How the images are read: {', '.join(_READING_KEYS)}."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+BestOption = Annotated[
+    bool, typer.Option("--best", help="Take the model with the best validation score, in place of the last one.")
+]

@@ -1,10 +1,21 @@
 """`fedflower plan`."""
 
+from itertools import islice
+from statistics import fmean
+from typing import TYPE_CHECKING
+
 from fedflower.cli.options import ConfigArgument, SetOption
+
+if TYPE_CHECKING:
+    from fedflower.experiment.preparation import Experiment
+
+_TIMED_ROUNDS = 200
 
 
 def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
     """Estimate a run's memory, disk, traffic and time on this machine, from a short trial.
+
+    With links it adds the time on your fleet, and with dp-level the noise.
 
     \b
     Example:
@@ -35,7 +46,46 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
         f"{in_bytes(traffic * rounds)} in all" + (", before compression" if experiment.is_compressed else ""),
         "Time": f"about {in_time(seconds / rounds)} a round, {in_time(seconds)} for {rounds} rounds",
     }
+    rows |= _on_the_links(experiment) | _privacy(experiment)
     print("\n".join(f"{name:<9}{text}" for name, text in rows.items()))
-    for note in experiment.notes:
+    for note in (*experiment.notes, *(links.notes if (links := inputs.links()) else ())):
         print(f"Note: {note}")
     planning.check_disk(experiment, folder)
+
+
+def _on_the_links(experiment: "Experiment") -> dict[str, str]:
+    from fedflower.base.machine import in_time
+    from fedflower.clock.rounds import bottleneck_of
+    from fedflower.experiment.forecast import Forecast
+
+    config = experiment.config
+    if not config.links or config.traits.pools_data:
+        return {}
+    lines = list(islice(Forecast(experiment).timed_rounds(), _TIMED_ROUNDS))
+    times, names = [line["simulated_seconds"] for line in lines], experiment.inputs.site_names
+    # Gossip's first round sends less than the others.
+    seconds = sum(times) + (config.num_server_rounds - len(times)) * fmean(times[1:] or times)
+    cause = bottleneck_of(
+        [(line, names[line["slowest_client"]]) for line in lines if line["slowest_client"] is not None], config.traits
+    )[1]
+    each = in_time(seconds / config.num_server_rounds)
+    return {
+        "Fleet": f"about {each} a round on your links, {in_time(seconds)} in all"
+        + f"; the bottleneck is {cause}" * bool(cause)
+    }
+
+
+def _privacy(experiment: "Experiment") -> dict[str, str]:
+    from fedflower.experiment.private_rounds import PrivateRounds
+    from fedflower.strategies import Fleet
+
+    config, rows = experiment.config, experiment.inputs.training_rows
+    if config.dp_level == "none":
+        return {}
+    strategy = experiment.build_strategy(Fleet(config.num_clients, seed=config.seed))
+    spent = PrivateRounds(config, strategy, lambda client: len(rows[client])).calibrate()
+    return {
+        "Privacy": f"epsilon {spent['epsilon']:.3g} at delta {config.dp_delta:g} for each {config.dp_level}: noise "
+        f"multiplier {spent['noise_multiplier']:.3f}, sampling rate {spent['sampling_rate']:.3g}, {spent['steps']:,} steps"
+        + (", at the client that spends most" if "client" in spent else "")
+    }

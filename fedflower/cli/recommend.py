@@ -18,7 +18,7 @@ def recommend(
     trials: Annotated[int, typer.Option(min=1, max=1000, help="Most candidates to try.")] = 18,
     passes: Annotated[
         float | None,
-        typer.Option(metavar="P", help="Most passes over all images for one candidate.  [default: 5 to 30]"),
+        typer.Option(metavar="P", help="Most passes over all images for one candidate.  [default: 5 to 20]"),
     ] = None,
     nodes: NodesOption = None,
     dry_run: DryRunOption = False,

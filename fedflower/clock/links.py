@@ -79,6 +79,15 @@ class LinkTable:
                     raise InputError(f"{file}, line {row.line}: {shorten(name)!r} has two rows. Keep one.")
         return cls(file, rows)
 
+    @property
+    def sites(self) -> list[str]:
+        """The names that have a row. Numbers name no site, since they stand for any client."""
+        return [name for name in self.rows if name not in (_SERVER, _DEFAULT) and not name.isdecimal()]
+
+    @property
+    def is_whole_fleet(self) -> bool:
+        return bool(self.sites) and _DEFAULT not in self.rows
+
     def resolve(self, names: Sequence[str]) -> Links:
         """`names` has an entry per client, which is empty where it has no name. Its number will do for any."""
         folded = [fold(name) for name in names]

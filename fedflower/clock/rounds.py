@@ -1,10 +1,13 @@
 """A round's time, from what each client received, trained on and sent."""
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from fedflower.base.text import printable
 from fedflower.clock.links import Links
 from fedflower.clock.sharing import finishing_times
 
@@ -93,3 +96,19 @@ class Clock:
                 ready[transfers.clients] += transfers.images / links.speed[transfers.clients]
             seconds += float(ready.max())
         return seconds
+
+
+def bottleneck_of(rounds: Sequence[tuple[Mapping[str, Any], str]], traits: "Traits") -> tuple[str, str]:
+    """The cause that takes the most time, and a phrase that names it. A round is its fields and its slowest site."""
+    seconds, by_site = Counter[str](), Counter[str]()
+    for fields, _ in rounds:
+        seconds.update(fields["simulated_parts"])
+    if not seconds.total():
+        return "", ""
+    ((cause, most),) = seconds.most_common(1)
+    for fields, site in rounds:
+        by_site[site] += fields["simulated_parts"][cause]
+    site, share = by_site.most_common(1)[0]
+    is_one_site = cause != "server" and share > most / 2 and not traits.sequential
+    where = f", mostly at {'client ' * site.isdecimal()}{printable(site)}" if is_one_site else ""
+    return cause, f"{CAUSES[cause]}{where} ({most / seconds.total():.0%} of the time)"

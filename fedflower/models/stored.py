@@ -10,12 +10,15 @@ from fedflower.data.batches import Preprocessor
 from fedflower.models.architectures import Architecture
 from fedflower.models.weights import read_state
 from fedflower.runs.reader import Run, load_run
+from fedflower.runs.scores import BEST_FILE
 
 
-def load_model(run: Run | str | Path, file: Path | None = None) -> nn.Module:
-    """The stock architecture in float32 and evaluation mode, with the run's model or the weights in `file`."""
+def load_model(run: Run | str | Path, file: Path | None = None, best: bool = False) -> nn.Module:
+    """The stock architecture in float32 and evaluation mode, with the run's last or best model, or that in `file`."""
     run = run if isinstance(run, Run) else load_run(run)
-    file = file or run.path / "model.safetensors"
+    if best and not run.config.validation_share:
+        raise InputError(f"{run.path} has no best model, since it ran without validation-share. Take the last one.")
+    file = file or run.path / (BEST_FILE if best else "model.safetensors")
     if not file.exists():
         raise InputError(f"{file} does not exist: the run is {run.status}. Finish it with `fedflower resume`.")
     config = run.config.replace(input_size=run.info["input_size"])

@@ -50,7 +50,7 @@ _SHARED = {
 
 def privacy_facts(groups: Sequence[Group]) -> dict[str, str]:
     runs = [run for group in groups for run in group.runs if run.info.get("privacy")]
-    levels, facts = sorted({run.config.dp_level for run in runs}), {}
+    levels, facts = sorted({run.config.dp_level for run in runs}), dict[str, str]()
     for level in levels:
         facts |= {name + f" ({level} level)" * (len(levels) > 1): text for name, text in _LEVELS[level].items()}
     if (copies := max((run.info["privacy"]["most_copies"] for run in runs), default=1)) > 1:

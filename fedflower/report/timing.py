@@ -1,15 +1,13 @@
 """Simulated time in a report: how long, until which score, and what holds the rounds up."""
 
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fedflower.base.errors import InputError
 from fedflower.base.machine import in_time
-from fedflower.base.text import printable
 from fedflower.clock.links import LinkTable
-from fedflower.clock.rounds import CAUSES, Clock, Transfers
+from fedflower.clock.rounds import Clock, Transfers, bottleneck_of
 from fedflower.report.groups import Group, stored_topology
 from fedflower.report.table import Cell, Column, Table, percent
 from fedflower.runs.reader import Run
@@ -37,20 +35,8 @@ def is_timed(group: Group) -> bool:
 
 
 def bottleneck(runs: Sequence[Run]) -> tuple[str, str]:
-    """The cause that takes the most time, and a phrase that names it."""
-    seconds, by_site = Counter[str](), Counter[str]()
-    lines = [(run, line) for run in runs for line in run.metrics if line.get("slowest_client") is not None]
-    for _, line in lines:
-        seconds.update(line["simulated_parts"])
-    if not seconds.total():
-        return "", ""
-    ((cause, most),) = seconds.most_common(1)
-    for run, line in lines:
-        by_site[run.client_name(line["slowest_client"])] += line["simulated_parts"][cause]
-    site, share = by_site.most_common(1)[0]
-    is_one_site = cause != "server" and share > most / 2 and not runs[0].traits.sequential
-    where = f", mostly at {'client ' * site.isdecimal()}{printable(site)}" if is_one_site else ""
-    return cause, f"{CAUSES[cause]}{where} ({most / seconds.total():.0%} of the time)"
+    timed = [(line, run) for run in runs for line in run.metrics if line.get("slowest_client") is not None]
+    return bottleneck_of([(line, run.client_name(line["slowest_client"])) for line, run in timed], runs[0].traits)
 
 
 def time_table(groups: Sequence[Group], metric: str, target: float | None) -> Table:

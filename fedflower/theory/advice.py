@@ -62,6 +62,8 @@ def advise(training: Training, connections: int, server_factor: float, constants
     capacity = math.floor(connections * server_factor + 1e-9)
     best = best_participation(training.clients, constants.c)
     options = [_fedavg(training, constants, capacity, best)]
+    if options[0].connections < training.clients:
+        options.append(_all_clients(training, constants, capacity))
     options += [_gossip(kind, training, constants, connections) for kind in KINDS]
     options.sort(key=lambda option: (not option.fits, not option.proven, option.excess_risk))
 
@@ -74,7 +76,7 @@ def advise(training: Training, connections: int, server_factor: float, constants
     else:
         verdict = (
             f"Inconclusive: the server sustains only {capacity:,} connections, and {need}. The bounds favour FedAvg "
-            "at any participation, so they cannot settle this. Measure it with `fedflower compare`."
+            "at any participation, so they cannot settle this. Measure it with `fedflower recommend`."
         )
     threshold = hardware_threshold(connections, server_factor, constants.c)
     return Advice(wins, verdict, best, threshold, tuple(options))
@@ -96,6 +98,24 @@ def _fedavg(training: Training, constants: Constants, capacity: int, best: float
         proven=True,
         bound=fedavg_bound(constants, training, active),
         excess_risk=fedavg_excess_risk(constants, training, active),
+        reasons=(reason,),
+    )
+
+
+def _all_clients(training: Training, constants: Constants, capacity: int) -> Option:
+    clients = training.clients
+    if capacity >= clients:
+        reason = "uses every client's images in every round, which often pays in a small fleet"
+    else:
+        reason = f"needs {clients:,} connections on the server, which has {capacity:,}"
+    return Option(
+        name=f"fedavg, all {clients} per round",
+        settings={"strategy": FedAvg.name, "clients-per-round": clients},
+        connections=clients,
+        fits=capacity >= clients,
+        proven=True,
+        bound=fedavg_bound(constants, training, clients),
+        excess_risk=fedavg_excess_risk(constants, training, clients),
         reasons=(reason,),
     )
 

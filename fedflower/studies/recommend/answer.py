@@ -9,7 +9,7 @@ from functools import cached_property
 from fedflower.base.machine import in_bytes, in_time
 from fedflower.base.text import counted, printable
 from fedflower.report.breakdown import site_scores
-from fedflower.report.groups import Group, group_runs
+from fedflower.report.groups import Group, bucket, group_runs
 from fedflower.report.recommendation import Outcome, SiteGain
 from fedflower.report.spread import Spread
 from fedflower.report.timing import bottleneck, is_timed
@@ -79,7 +79,7 @@ class Answer:
 
     @property
     def metric(self) -> str:
-        chosen = self.question.config.select_by
+        chosen = str(self.question.given.get("select-by"))
         return {"accuracy": "test_accuracy", "balanced-accuracy": "balanced_accuracy"}.get(
             chosen, self.best.group.metric
         )
@@ -145,7 +145,8 @@ class Answer:
         if self.runner_up:
             second = self.runner_up.spread(self.metric)
             doubt = ", so the two cannot be told apart" if second.overlaps(score) else ""
-            yield f"The runner-up by validation ({printable(self.runner_up.candidate.name)}) scores {second.mean:.1%}{doubt}."
+            name = printable(self.runner_up.candidate.name)
+            yield f"The runner-up by validation ({name}) scores {second.mean:.1%}{doubt}."
         if privacy := self.best.group.runs[0].info.get("privacy"):
             yield f"Each run spends epsilon {privacy['epsilon']:.3g}, which does not cover this search."
 
@@ -166,19 +167,22 @@ class Answer:
             yield from links.notes if links else ()
         late = [run for run in group.runs if (run.best_round or 0) > 0.75 * self.best.candidate.rounds]
         if 2 * len(late) > len(group.runs):
-            yield f"It was still improving at the end, so more {'--hours' if self.best.candidate.is_cut_by_time else '--passes'} may score higher."
+            limit = "--hours" if self.best.candidate.is_cut_by_time else "--passes"
+            yield f"It was still improving at the end, so more {limit} may score higher."
 
     def _against_alone(self) -> Iterator[str]:
         alone = self.alone.spread(self.metric).mean
         side = "behind" if alone <= self._score.mean else "ahead"
-        yield f"Training alone, a site's model scores {alone:.1%} on average, {_points(self._score.mean - alone)} {side}."
-        gaining = [site.site for site in self.sites if site.federated > site.alone]
-        others = [site.site for site in self.sites if site.federated <= site.alone]
+        gap = _points(self._score.mean - alone)
+        yield f"Training alone, a site's model scores {alone:.1%} on average, {gap} {side}."
+        gaining = [_site_name(site) for site in self.sites if site.federated > site.alone]
+        others = [_site_name(site) for site in self.sites if site.federated <= site.alone]
         if self.sites:
-            names = f": {listed(list(map(printable, gaining)))}" if gaining and others else ""
-            yield f"Judged on their own mix of classes, {len(gaining)} of {len(self.sites)} sites gain by federating{names}."
+            names = f": {listed(gaining)}" if gaining and others else ""
+            share = f"{len(gaining)} of {len(self.sites)}"
+            yield f"Judged on their own mix of classes, {share} sites gain by federating{names}."
         if gaining and others:
-            yield f"These do not: {listed(list(map(printable, others)))}."
+            yield f"These do not: {listed(others)}."
 
     def _against_pooling(self) -> Iterator[str]:
         pooled = self.pooled.spread(self.metric)
@@ -192,11 +196,12 @@ class Answer:
     def _theory(self) -> Iterator[str]:
         clients = self.question.config.num_clients
         yield (
-            f"The stability theory of the papers favours FedAvg over gossip, with about {best_participation(clients):.0f} "
-            f"of {clients} sites a round. That is a scaling law, which knows nothing of links."
+            f"The stability theory of the papers favours FedAvg over gossip, with about "
+            f"{best_participation(clients):.0f} of {clients} sites a round. That is a scaling law, which knows nothing "
+            "of links."
         )
         best_by_mode: dict[str, float] = {}
-        for result in self.tried:
+        for result in max(bucket(self.tried, _apart_from_the_mode), key=len):
             traits = result.candidate.config.traits
             count = result.candidate.config.deciding_settings().get("clients-per-round")
             mode = "gossip" if traits.uses_graph else f"{count} sites a round" if count else traits.label
@@ -204,12 +209,21 @@ class Answer:
                 best_by_mode[mode] = max(result.score, best_by_mode.get(mode, 0))
         if len(best_by_mode) > 1:
             scores = ", ".join(f"{score:.1%} with {mode}" for mode, score in best_by_mode.items())
-            yield f"Measured on short trials, the best validation scores were {scores}."
+            yield f"In short trials that differed only in that, the validation scores were {scores}."
 
     def _what_to_do(self) -> Iterator[str]:
         if not self.has_learned:
             yield "Try more --passes or --hours, another model, or more images, and check the labels."
         yield "This command deploys best.toml on a fleet that `fedflower fleet init` has set up:"
+
+
+def _apart_from_the_mode(result: Result) -> tuple[object, ...]:
+    config = result.candidate.config
+    return config.learning_rate, config.local_epochs, config.local_steps, config.compression
+
+
+def _site_name(gain: SiteGain) -> str:
+    return "client " * gain.site.isdecimal() + printable(gain.site)
 
 
 def _points(difference: float) -> str:

@@ -22,10 +22,14 @@ from fedflower.strategies.registry import part_classes
 
 Settings = Mapping[str, Scalar]
 
-# For what the user leaves open. Devices cannot normalize by all sites' pixels, and the plan must deploy as it was tested.
-_DEFAULTS: Settings = {"validation-share": 0.15, "batch-size": 20, "normalization": "half", "fraction-train": 1.0}
+# For what the user leaves open. The plan must deploy as it was tested, and devices cannot normalize by all sites'
+# pixels. Balanced accuracy is the same as accuracy where the classes are balanced, so one measure serves every seed.
+_DEFAULTS: Settings = {
+    "validation-share": 0.15, "select-by": "balanced-accuracy", "batch-size": 20, "normalization": "half",
+    "fraction-train": 1.0,
+}  # fmt: skip
 _DEFAULT_CLIENTS = 12
-_IMAGES_PER_RUN, _PASSES = 150_000, (5, 30)
+_IMAGES_PER_RUN, _PASSES = 150_000, (5, 20)
 _MOST_ROUNDS = 100
 _EVALUATIONS = 9
 _NOT_FOR_BASELINES: Settings = {

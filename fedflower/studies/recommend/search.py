@@ -14,10 +14,8 @@ EXTENDED, FINALISTS = 4, 2
 TIE = 0.005
 """Within this much of the best validation score, the faster candidate wins or, without links, the one with less traffic."""
 
-_MODES: list[Settings] = [
-    *({"strategy": FedAvg.name, "fraction-train": share} for share in (1.0, 0.5, 0.25)),
-    *({"strategy": Gossip.name, "topology": graph} for graph in ("exp", "ring")),
-]
+_MODES: list[Settings] = [{"strategy": FedAvg.name, "fraction-train": share} for share in (1.0, 0.5, 0.25)]
+_MODES += [{"strategy": Gossip.name, "topology": graph} for graph in ("exp", "ring")]
 _CODECS: list[Settings] = [
     {"compression": "none"},
     {"compression": "int8"},
@@ -35,7 +33,8 @@ def best_of(results: Sequence[Result], score: Callable[[Result], float | None] =
 
 
 def rounded(rate: float) -> float:
-    return float(f"{min(rate, 100):.2g}")
+    """To a grid with four rates per factor of ten, so that no two trials are all but equal."""
+    return float(f"{10 ** (round(4 * math.log10(min(rate, 100))) / 4):.2g}")
 
 
 def starting_point(question: Question) -> Candidate:
