@@ -41,7 +41,7 @@ def scaling_of(run: Run) -> str:
 def scored_dataset(
     run: Run, dataset: str | Path | None = None, settings: Mapping[str, Scalar] | None = None
 ) -> Dataset:
-    """The run's own data or another set, labelled by the run's classes. A set without a test split is all test split."""
+    """The run's own data or another set, labelled by the run's classes. Without a test split, all of it is one."""
     reading = {canonical_key(key): value for key, value in (settings or {}).items()}
     if not set(reading) <= set(READING_KEYS):
         raise InputError(f"--set says how the images are read. It takes {', '.join(READING_KEYS)}.")

@@ -84,7 +84,8 @@ def advise(
         seconds = {option.name: round_seconds(option, fleet, size, images) for option in advice.options}
         caveat += (
             f" The server's link is worth {server_factor_of(fleet):.3g} median clients'. A round's time is for a model "
-            f"of {size / 1e6:.3g} MB and {images:,} images per client, with gossip through the server as it is deployed."
+            f"of {size / 1e6:.3g} MB and {images:,} images per client, with gossip through the server as it is "
+            f"deployed."
         ) + "".join(f" {note}" for note in fleet.notes)
 
     if as_json:

@@ -86,6 +86,6 @@ def _privacy(experiment: "Experiment") -> dict[str, str]:
     spent = PrivateRounds(config, strategy, lambda client: len(rows[client])).calibrate()
     return {
         "Privacy": f"epsilon {spent['epsilon']:.3g} at delta {config.dp_delta:g} for each {config.dp_level}: noise "
-        f"multiplier {spent['noise_multiplier']:.3f}, sampling rate {spent['sampling_rate']:.3g}, {spent['steps']:,} steps"
-        + (", at the client that spends most" if "client" in spent else "")
+        f"multiplier {spent['noise_multiplier']:.3f}, sampling rate {spent['sampling_rate']:.3g}, {spent['steps']:,} "
+        f"steps" + (", at the client that spends most" if "client" in spent else "")
     }

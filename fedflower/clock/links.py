@@ -98,7 +98,7 @@ class LinkTable:
         unknown = self.rows.keys() - {*keys, _SERVER, _DEFAULT}
         # A table may list more sites than a run uses, but a misspelt one must not quietly get the default.
         if unknown and not set(keys) <= self.rows.keys():
-            hint = did_you_mean(min(unknown), filter(None, names)) or f" Use a name, or 0 to {len(names) - 1}."
+            hint = did_you_mean(min(unknown), filter(None, folded)) or f" Use a name, or 0 to {len(names) - 1}."
             raise InputError(f"{self.file} names {shorten(min(unknown))!r}, which is no client of this run.{hint}")
         entries = [self.rows.get(_DEFAULT, {}) | self.rows.get(key, {}) for key in keys]
         for column in (_UP, _DOWN, *([_SPEED] if any(_SPEED in entry for entry in entries) else [])):

@@ -21,30 +21,32 @@ _LEVELS = {
     "image": {
         "Unit protected": "One training image of one site, with its label: whether it is there or not.",
         "Against whom": "The server, the other sites, and anyone who gets a model, at any round.",
-        "Mechanism": "DP-SGD at each site. Each step takes a Poisson sample of the images, clips each image's gradient, "
-        "and adds Gaussian noise to the sum. The choice of sites earns no discount.",
-        "Not covered: sizes and names": "Each site's number of images, its class names and its timings reach the server "
-        "without noise. Its losses, its pixel statistics and a plain hash of its data do not leave it.",
+        "Mechanism": "DP-SGD at each site. Each step takes a Poisson sample of the images, clips each image's "
+        "gradient, and adds Gaussian noise to the sum. The choice of sites earns no discount.",
+        "Not covered: sizes and names": "Each site's number of images, its class names and its timings reach the "
+        "server without noise. Its losses, its pixel statistics and a plain hash of its data do not leave it.",
     },
     "client": {
         "Unit protected": "All training images of one client: whether it takes part or not.",
-        "Against whom": "The other clients, and anyone who gets a global model. Not the server, which sees each update.",
-        "Mechanism": "DP-FedAvg. The server takes a Poisson sample of the clients, clips each update, adds Gaussian noise "
-        "to the sum, and divides by the expected number. A dropout changes neither the noise nor the divisor.",
-        "Not covered: the server's records": "The guarantee needs the sample to stay secret, and metrics.jsonl, the log "
-        "and this report tell who took part. They also hold sizes, class names and kept client models. Share the global "
-        "model alone. A run that stops for want of a quorum tells how many answered.",
+        "Against whom": "The other clients, and anyone who gets a global model. Not the server, which sees each "
+        "update.",
+        "Mechanism": "DP-FedAvg. The server takes a Poisson sample of the clients, clips each update, adds Gaussian "
+        "noise to the sum, and divides by the expected number. A dropout changes neither the noise nor the divisor.",
+        "Not covered: the server's records": "The guarantee needs the sample to stay secret, and metrics.jsonl, the "
+        "log and this report tell who took part. They also hold sizes, class names and kept client models. Share the "
+        "global model alone. A run that stops for want of a quorum tells how many answered.",
     },
 }
 _SHARED = {
-    "Accountant": "Rényi differential privacy, by Google's dp-accounting. A round is paid for before it starts, and again "
-    "if it runs again. The noise and the sampling start from the operating system's randomness, so no run repeats.",
+    "Accountant": "Rényi differential privacy, by Google's dp-accounting. A round is paid for before it starts, and "
+    "again if it runs again. The noise and the sampling start from the operating system's randomness, so no run "
+    "repeats.",
     "Not covered: held-out images": "Test and validation images are scored without noise, and the choice of the best "
     "model tells of them. The guarantee is for the training images that remain.",
     "Not covered: other runs": "Each run has a budget of its own. Several seeds, a sweep, and the tuning of "
     "`fedflower recommend` each spend it again. Only a budget in a device's node config holds over all runs.",
-    "Not covered: the machines": "There is no secure aggregation, and whoever starts a run executes code on the devices. "
-    "The noise is made of floating-point numbers, from a generator that is not cryptographic.",
+    "Not covered: the machines": "There is no secure aggregation, and whoever starts a run executes code on the "
+    "devices. The noise is made of floating-point numbers, from a generator that is not cryptographic.",
 }
 
 
@@ -55,8 +57,8 @@ def privacy_facts(groups: Sequence[Group]) -> dict[str, str]:
         facts |= {name + f" ({level} level)" * (len(levels) > 1): text for name, text in _LEVELS[level].items()}
     if (copies := max((run.info["privacy"]["most_copies"] for run in runs), default=1)) > 1:
         facts["Not covered: copies"] = (
-            f"The split deals some images up to {copies} times. Each copy counts as a unit of its own, so such an image "
-            "has less protection. dirichlet-disjoint = true or partition = iid deals each once."
+            f"The split deals some images up to {copies} times. Each copy counts as a unit of its own, so such an "
+            f"image has less protection. dirichlet-disjoint = true or partition = iid deals each once."
         )
     if any(run.info.get("simulated") for run in runs):
         facts["Not covered: a simulation"] = (

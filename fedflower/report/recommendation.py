@@ -27,7 +27,7 @@ class Outcome(BaseModel):
 
 
 class Trial(BaseModel):
-    """On the validation images. The early score is from the first third of the rounds, and both are None for a failure."""
+    """On the validation images. The early score is from the first third of the rounds. A failure has none."""
 
     name: str
     settings: dict[str, Scalar]

@@ -113,7 +113,7 @@ def mode_gap_chart(pairs: Sequence[Pair], shades: Colours | None = None) -> Char
     for axes in all_axes:
         axes.axhline(0, color=MUTED, linewidth=0.9)
         as_whole_numbers(axes)
-    caption = "Above zero FedAvg is ahead, by the score of the verdicts. A bar that crosses zero means that the seeds overlap."
+    caption = "Above zero FedAvg is ahead, as in the verdicts. Where a bar crosses zero, the seeds overlap."
     return _chart("The gap between the modes", caption, all_axes)
 
 

@@ -104,7 +104,8 @@ def conclude(run: Run, seconds: float) -> list[str]:
         lines.append(f"On these links the rounds would take {machine.in_time(sum(seconds_by_round.values()))}.")
     if privacy := run.info.get("privacy"):
         lines.append(
-            f"Each {privacy['level']} is protected with epsilon {privacy['epsilon']:.3g} and delta {privacy['delta']:g}."
+            f"Each {privacy['level']} is protected with epsilon {privacy['epsilon']:.3g} and delta "
+            f"{privacy['delta']:g}."
         )
     if failures := sum(len(line["failed_clients"]) for line in run.metrics):
         lines.append(f"Clients missed {failures} turns; metrics.jsonl names each cause.")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
+from fedflower.base.errors import InputError
 from fedflower.config import Config, Scalar
 from fedflower.launch.progress import Display, RunOutcome
 from fedflower.runs.folder import LOG_FILE
@@ -45,7 +46,9 @@ class Contract:
 
     @classmethod
     def of(cls, case: str, settings: Mapping[str, Any], folder: Path) -> "Contract":
-        return cls(case, Config.parse({**_BASE, **settings}), folder)
+        if (config := Config.parse({**_BASE, **settings})).dp_level != "none":
+            raise InputError("A private run never repeats, so it cannot be checked. Leave out dp-level.")
+        return cls(case, config, folder)
 
     def queue(self) -> dict[str, dict[str, Scalar]]:
         """Other runs stand between a run's halves, so that nothing left in a process can stand in for a checkpoint."""

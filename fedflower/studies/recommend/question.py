@@ -26,11 +26,11 @@ Settings = Mapping[str, Scalar]
 # pixels. Balanced accuracy is the same as accuracy where the classes are balanced, so one measure serves every seed.
 _DEFAULTS: Settings = {
     "validation-share": 0.15, "select-by": "balanced-accuracy", "batch-size": 20, "normalization": "half",
-    "fraction-train": 1.0,
+    "fraction-train": 1.0, "dirichlet-disjoint": True,
 }  # fmt: skip
 _DEFAULT_CLIENTS = 12
 _IMAGES_PER_RUN, _PASSES = 150_000, (5, 20)
-_MOST_ROUNDS = 100
+_MOST_ROUNDS, _ROUNDS_PER_PASS = 60, 3  # the larger limit holds
 _EVALUATIONS = 9
 _NOT_FOR_BASELINES: Settings = {
     "compression": "none", "aggregator": "mean", "server-optimizer": "none", "server-learning-rate": 0.0,
@@ -133,7 +133,8 @@ class Question:
 
     def candidate(self, changes: Settings) -> Candidate:
         """With as many rounds as the passes and the hours allow. Raises InputError where it cannot run."""
-        most = self.config.num_server_rounds if "num-server-rounds" in self.given else _MOST_ROUNDS
+        most = max(_MOST_ROUNDS, round(_ROUNDS_PER_PASS * (self.passes or 0)))
+        most = self.config.num_server_rounds if "num-server-rounds" in self.given else most
         config = self.config.replace(**changes, num_server_rounds=most)
         for part in part_classes(config):
             part.check(config)
@@ -155,9 +156,8 @@ class Question:
             if not (rounds := min(map(len, ends))):
                 raise InputError(f"not one round fits in --hours {self.hours:g}")
             seconds = ends[0][rounds - 1]
-        evaluations = (
-            _EVALUATIONS // 2 if config.traits.isolated else _EVALUATIONS
-        )  # there, every site's model is scored
+        # Training alone, each evaluation scores every site's model.
+        evaluations = _EVALUATIONS // 2 if config.traits.isolated else _EVALUATIONS
         config = config.replace(num_server_rounds=rounds, schedule_rounds=config.schedule_rounds or rounds)
         config = config.replace(eval_every=math.ceil(rounds / evaluations))
         return Candidate(describe(config), changes, config, seconds, per_round * rounds, rounds < allowed)

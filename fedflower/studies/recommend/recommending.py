@@ -27,7 +27,7 @@ from fedflower.studies.recommend.search import EXTENDED, FINALISTS, Search, best
 from fedflower.studies.recommend.trials import Result, Trials, has_diverged
 
 _SECONDS_PER_RUN, _SECONDS_TO_START = 1.0, 20.0
-_BASELINE_RATES = (1.0, 1 / 3)
+_BASELINE_RATES = (1.0, 1 / 3, 3.0)
 
 
 def recommend(
@@ -130,8 +130,9 @@ def _announce(question: Question, folder: Path) -> planning.Placement:
         + (f", within {in_time(3600 * question.hours)} on the links." if question.hours else ".")
     )
     _say(
-        f"Up to {question.trials} trials, then {FINALISTS} finalists and 2 baselines over {counted(question.seeds, 'seed')}: "
-        f"about {in_time(_SECONDS_TO_START + runs * _SECONDS_PER_RUN + seconds)} on {counted(placement.workers, 'worker')}."
+        f"Up to {question.trials} trials, then {FINALISTS} finalists and 2 baselines over "
+        f"{counted(question.seeds, 'seed')}: about {in_time(_SECONDS_TO_START + runs * _SECONDS_PER_RUN + seconds)} on "
+        f"{counted(placement.workers, 'worker')}."
     )
     for note in (*dataset.notes, *question.experiment.notes):
         _say(f"Note: {note}")

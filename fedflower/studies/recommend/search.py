@@ -12,7 +12,7 @@ from fedflower.studies.recommend.trials import Result, Trials
 
 EXTENDED, FINALISTS = 4, 2
 TIE = 0.005
-"""Within this much of the best validation score, the faster candidate wins or, without links, the one with less traffic."""
+"""Within this much of the best validation score, the faster candidate wins or, without links, the leaner one."""
 
 _MODES: list[Settings] = [{"strategy": FedAvg.name, "fraction-train": share} for share in (1.0, 0.5, 0.25)]
 _MODES += [{"strategy": Gossip.name, "topology": graph} for graph in ("exp", "ring")]
