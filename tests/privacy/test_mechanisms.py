@@ -42,8 +42,9 @@ def test_the_step_is_the_mean_of_each_images_clipped_gradient():
         norms.append(float(gradient.norm()))
         total += gradient * min(1, 13 / norms[-1])
     assert min(norms) < 13 < max(norms)
-    # The flat weights have a layout of their own.
-    assert np.sort(moved(experiment, rows, FAINT)) == pytest.approx(np.sort(total.numpy()) / len(rows), abs=1e-6)
+    found, expected = moved(experiment, rows, FAINT), total.numpy() / len(rows)
+    # The flat weights have an order of their own, and gaps.
+    assert np.sort(found) == pytest.approx(np.sort(np.pad(expected, (0, len(found) - len(expected)))), abs=1e-6)
 
 
 def test_one_image_moves_the_clipped_sum_by_no_more_than_the_bound():

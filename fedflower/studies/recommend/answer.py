@@ -190,6 +190,8 @@ class Answer:
         doubt = ", though the seeds overlap" if pooled.overlaps(self._score) else ""
         gap = _points(pooled.mean - self._score.mean)
         yield f"Pooling all images in one place scores {pooled.mean:.1%}, {gap} {side}{doubt}."
+        if side == "behind":
+            yield "Only its learning rate was tuned, so that is not the most that pooling can do."
         if self.best.candidate.is_cut_by_time:
             yield "Neither baseline was held to the hours."
 

@@ -119,9 +119,7 @@ def _announce(question: Question, folder: Path) -> planning.Placement:
     lengths = question.trials * share + EXTENDED * (1 - share) + FINALISTS * question.seeds
     one_pass = question.images * speed.seconds_per_trained_image
     baseline = (question.passes or question.config.num_server_rounds) * one_pass * (1 + 1 / placement.workers)
-    seconds = (
-        lengths * speed.run_seconds(experiment, placement) + (question.seeds + len(_BASELINE_RATES) / 3) * baseline
-    )
+    seconds = lengths * speed.run_seconds(experiment, placement) + (question.seeds + len(_BASELINE_RATES)) * baseline
     config, dataset = question.config, question.experiment.inputs.dataset
     assert dataset is not None
     length = f"up to {question.passes:g} passes over them" if question.passes else f"{config.num_server_rounds} rounds"
@@ -142,7 +140,7 @@ def _announce(question: Question, folder: Path) -> planning.Placement:
 def _baseline_trials(
     question: Question, trials: Trials, kind: type[Alone | Pooled], leader: Candidate, say: Callable[[str], None]
 ) -> list[Result]:
-    """A baseline that only borrowed the winner's learning rate would not be a fair one."""
+    """A baseline that only borrowed the winner's learning rate, or chose one from a short trial, would not be fair."""
     factors = _BASELINE_RATES[:1] if "learning-rate" in question.given else _BASELINE_RATES
     rates = {
         leader.config.learning_rate if factor == 1 else rounded(leader.config.learning_rate * factor)
@@ -150,7 +148,7 @@ def _baseline_trials(
     }
     results = []
     for candidate in (question.baseline(kind, rate) for rate in sorted(rates)):
-        results.append(trials.try_out(candidate, candidate.early_rounds, f"Baseline: {candidate.name}"))
+        results.append(trials.try_out(candidate, candidate.rounds, f"Baseline: {candidate.name}"))
         say(f"Baseline: {results[-1]}")
     return results
 

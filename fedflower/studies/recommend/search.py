@@ -14,8 +14,8 @@ EXTENDED, FINALISTS = 4, 2
 TIE = 0.005
 """Within this much of the best validation score, the faster candidate wins or, without links, the leaner one."""
 
-_MODES: list[Settings] = [{"strategy": FedAvg.name, "fraction-train": share} for share in (1.0, 0.5, 0.25)]
-_MODES += [{"strategy": Gossip.name, "topology": graph} for graph in ("exp", "ring")]
+MODES: list[Settings] = [{"strategy": FedAvg.name, "fraction-train": share} for share in (1.0, 0.5, 0.25)]
+MODES += [{"strategy": Gossip.name, "topology": graph} for graph in ("exp", "ring")]
 _CODECS: list[Settings] = [
     {"compression": "none"},
     {"compression": "int8"},
@@ -39,7 +39,7 @@ def rounded(rate: float) -> float:
 
 def starting_point(question: Question) -> Candidate:
     """The plainest candidate or, where the hours cut that one short, the plainest that gets about as far as any."""
-    sparing: list[Settings] = [{**codec, **mode} for mode in _MODES[:3] for codec in _CODECS]
+    sparing: list[Settings] = [{**codec, **mode} for mode in MODES[:3] for codec in _CODECS]
     found, refusals = list[Candidate](), []
     for changes in [*sparing, *({**each, **_equal_work(question)} for each in sparing)]:
         for weighting in _WEIGHTINGS:
@@ -94,7 +94,7 @@ class Search:
         yield rates(3)
         yield lambda _: [*({**epochs, "local-steps": 0} for epochs in _EPOCHS), _equal_work(self.question)]
         yield lambda _: _CODECS
-        yield lambda _: _MODES
+        yield lambda _: MODES
         yield lambda _: _WEIGHTINGS
         yield rates(math.sqrt(3))
 
