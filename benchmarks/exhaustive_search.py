@@ -25,7 +25,7 @@ METRIC = "balanced_accuracy"
 def search_all(out: Path, hours: float | None, settings: list[str]) -> None:
     question = Question.of(resolve_paths(parse_settings(settings), Path.cwd()), hours, None, seeds=3, trials=1)
     (out := out.resolve()).mkdir(parents=True, exist_ok=True)
-    with Session(place(question.experiment.inputs), 1, None, out / "flower.log") as session:
+    with Session(place(question.experiment), 1, None, out / "flower.log") as session:
         trials, scored, images = Trials(session, out, quiet=True), [], 0.0
         for number, (mode, epochs, rate) in enumerate(itertools.product(MODES, EPOCHS, RATES)):
             cell = question.candidate({**mode, "local-epochs": epochs, "learning-rate": rate, "weighting": "examples"})

@@ -53,7 +53,7 @@ tbody tr:hover { background: #f6f8fa; }
 .charts, .panels { display: grid; gap: 2rem 1.5rem; align-items: start;
   grid-template-columns: repeat(auto-fill, minmax(min(100%, 19rem), 1fr)); }
 .panels { row-gap: .8rem; grid-template-columns: repeat(auto-fit, minmax(min(100%, 19rem), 1fr)); }
-.charts:not(:has(.wide)):has(> :is(:nth-child(2), :nth-child(4)):last-child) {
+.charts:not(:has(.wide)):has(> :is(:nth-child(1), :nth-child(2), :nth-child(4)):last-child) {
   grid-template-columns: repeat(auto-fill, minmax(min(100%, 24rem), 1fr)); }
 figure { margin: 0; min-width: 0; break-inside: avoid; }
 figure.single { display: grid; grid-row: span 2; grid-template-rows: subgrid; row-gap: 0; }

@@ -44,7 +44,7 @@ _SHARED = {
     "Not covered: held-out images": "Test and validation images are scored without noise, and the choice of the best "
     "model tells of them. The guarantee is for the training images that remain.",
     "Not covered: other runs": "Each run has a budget of its own. Several seeds, a sweep, and the tuning of "
-    "`fedflower recommend` each spend it again. Only a budget in a device's node config holds over all runs.",
+    "fedflower recommend each spend it again. Only a budget in a device's node config holds over all runs.",
     "Not covered: the machines": "There is no secure aggregation, and whoever starts a run executes code on the "
     "devices. The noise is made of floating-point numbers, from a generator that is not cryptographic.",
 }

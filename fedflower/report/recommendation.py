@@ -10,6 +10,8 @@ from fedflower.config import Scalar
 from fedflower.report.table import Column, Table, count, percent
 
 RECOMMENDATION_FILE, QUESTION_FILE, SEARCH_FOLDER = "recommendation.json", "question.json", "search"
+PARTS = ("Recommended", "Runner-up", "Alone", "Pooled")
+"""The labels of its runs, in the order in which the report shows them."""
 
 
 class Outcome(BaseModel):

@@ -7,7 +7,7 @@ from fedflower.base.errors import InputError
 from fedflower.clock.links import LinkTable
 from fedflower.report.comparison import compare_runs
 from fedflower.report.finding import find_runs, is_run
-from fedflower.report.recommendation import Recommendation
+from fedflower.report.recommendation import PARTS, Recommendation
 from fedflower.report.tables import round_table
 from fedflower.report.timing import retimed
 from fedflower.runs.atomic import write_bytes
@@ -50,6 +50,8 @@ def write_report(
     comparison = compare_runs(found.runs, baseline)
     # An answer holds only for its own runs and links.
     recommendation = Recommendation.read(folders[0]) if len(folders) == 1 and not links else None
+    if recommendation:
+        comparison.groups.sort(key=lambda group: (*PARTS, group.arm).index(group.arm))
     contents = gather(found, comparison, folders, smooth, target, recommendation)
 
     files: dict[str, bytes | None] = {"rounds.csv": _encoded(round_table(comparison.groups).to_csv())}

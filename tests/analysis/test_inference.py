@@ -207,3 +207,23 @@ def test_both_commands_set_the_process_up(run, digits, tmp_path):
         torch.set_num_threads(machine.cores() + 1)
         invoke(command, run, *arguments)
         assert torch.get_num_threads() == machine.cores()
+
+
+def test_sites_are_scored_one_by_one_and_an_earlier_evaluation_is_kept(run, digits, tmp_path):
+    for row in range(60):
+        place = tmp_path / "sites" / ("north" if row < 20 else "=south") / str(digits.labels[row])
+        place.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(digits.images[row]).save(place / f"{row}.png")
+    invoke(commands.evaluate, run)
+    first = (run / "evaluation" / "evaluation.json").read_text()
+    for _ in range(2):
+        invoke(commands.evaluate, run, "--dataset", tmp_path / "sites", "--set", "partition=natural")
+    assert [file.read_text() for file in run.glob("evaluation-*/evaluation.json")] == [first]
+    images, labels = as_inputs(digits, range(60))
+    is_right = (load_model(run)(images).argmax(1) == labels).numpy()
+    sites = json.loads((run / "evaluation" / "evaluation.json").read_text())["sites"]
+    assert {name: site["accuracy"] for name, site in sites.items()} == {
+        "north": is_right[:20].mean(),
+        "=south": is_right[20:].mean(),
+    }
+    assert "'=south" in (run / "evaluation" / "sites.csv").read_text("utf-8-sig")

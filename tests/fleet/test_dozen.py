@@ -78,13 +78,13 @@ def test_the_deadline_holds_and_every_reply_that_came_in_time_counts(tmp_path):
         LiveFleet(tmp_path / "live", DEVICES, env=environment, relayed=[THROTTLED, KILLED]) as fleet,
     ):
         for link in fleet.links.values():
-            link.bytes_per_second = BYTES_PER_SECOND
+            link.up.bytes_per_second = BYTES_PER_SECOND
         run = pool.submit(fleet.flwr, "run", app, "fleet", "--stream", timeout=4 * DEADLINE)
         wait_for(lambda: run.done() or fleet.links[KILLED].counted()[0] > 200_000)
         fleet.kill_device(KILLED)
         result = fleet.server_dir / "rounds.json"
         wait_for(lambda: run.done() or result.exists())
-        fleet.links[THROTTLED].bytes_per_second = float("inf")
+        fleet.links[THROTTLED].up.bytes_per_second = float("inf")
         assert "Traceback" not in run.result().stdout, run.result().stdout
 
     first, second = json.loads(result.read_text())

@@ -1,4 +1,4 @@
-"""A TCP relay on loopback that counts its bytes, and whose upload speed a test can lower."""
+"""A TCP relay on loopback that counts its bytes, and whose speed a test can lower."""
 
 import socket
 import threading
@@ -8,12 +8,25 @@ from contextlib import suppress
 LOOPBACK = "127.0.0.1"
 
 
+class Throttle:
+    """One direction of a link, which all its connections share."""
+
+    def __init__(self):
+        self.bytes_per_second, self._free_at, self._turn = float("inf"), 0.0, threading.Lock()
+
+    def wait_for(self, size):
+        with self._turn:
+            # The slack makes up for sleeps that overran.
+            self._free_at = max(self._free_at, time.monotonic() - 0.02) + size / self.bytes_per_second
+            passes_at = self._free_at
+        time.sleep(max(0.0, passes_at - time.monotonic()))
+
+
 class Relay:
     def __init__(self, target_port):
-        self.bytes_per_second = float("inf")
+        self.up, self.down = Throttle(), Throttle()
         self._passed = []
         self._target = LOOPBACK, target_port
-        self._turn = threading.Lock()  # all connections share the one link
         self._listener = socket.create_server((LOOPBACK, 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -40,10 +53,8 @@ class Relay:
 
     def _relay(self, source, sink, is_upload):
         with suppress(OSError):
-            while data := source.recv(4096 if is_upload else 65536):
-                if is_upload:
-                    with self._turn:
-                        time.sleep(len(data) / self.bytes_per_second)
+            while data := source.recv(4096 if is_upload and self.up.bytes_per_second < 1e6 else 16384):
+                (self.up if is_upload else self.down).wait_for(len(data))
                 self._passed.append((time.time(), is_upload, len(data)))
                 sink.sendall(data)
         with suppress(OSError):

@@ -216,7 +216,7 @@ class Answer:
     def _what_to_do(self) -> Iterator[str]:
         if not self.has_learned:
             yield "Try more --passes or --hours, another model, or more images, and check the labels."
-        yield "This command deploys best.toml on a fleet that `fedflower fleet init` has set up:"
+        yield "This command deploys best.toml on your fleet, once that is set up:"
 
 
 def _apart_from_the_mode(result: Result) -> tuple[object, ...]:

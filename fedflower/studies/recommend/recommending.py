@@ -16,7 +16,7 @@ from fedflower.experiment import planning
 from fedflower.experiment.inputs import Inputs
 from fedflower.launch.session import Session
 from fedflower.report import write_report
-from fedflower.report.recommendation import QUESTION_FILE, RECOMMENDATION_FILE, Outcome, Recommendation, Trial
+from fedflower.report.recommendation import PARTS, QUESTION_FILE, RECOMMENDATION_FILE, Outcome, Recommendation, Trial
 from fedflower.runs.atomic import write_bytes, write_json
 from fedflower.runs.folder import LOG_FILE, locked
 from fedflower.runs.reader import read_json
@@ -186,7 +186,7 @@ def _answer(question: Question, confirmed: dict[str, Confirmed], search: Search)
 
 def _name_the_runs(folder: Path, confirmed: dict[str, Confirmed], answer: Answer) -> None:
     """As a study, so that the report labels the runs by their parts in the answer."""
-    parts = {"Recommended": answer.best, "Runner-up": answer.runner_up, "Alone": answer.alone, "Pooled": answer.pooled}
+    parts = dict(zip(PARTS, (answer.best, answer.runner_up, answer.alone, answer.pooled), strict=True))
     names = {result.run.path.name: part for part, each in parts.items() if each for result in each.results}
     runs = [result.run.path.name for each in confirmed.values() for result in each.results]
     write_json(
