@@ -45,6 +45,9 @@ def sweep(
     settings: SetOption = None,
     nodes: NodesOption = None,
     dry_run: DryRunOption = False,
+    part: Annotated[
+        str, typer.Option(metavar="I/N", help="Run only the Ith of N shares. The last to end writes the report.")
+    ] = "1/1",
 ) -> None:
     """Run a grid of configs. Run it again to go on: finished runs are skipped, and broken ones resume.
 
@@ -55,7 +58,7 @@ def sweep(
     from fedflower.config.files import parse_settings, resolve_paths
     from fedflower.studies.grid import read_sweep
 
-    _run_and_report(read_sweep(file, resolve_paths(parse_settings(settings), Path.cwd())), out, nodes, dry_run)
+    _run_and_report(read_sweep(file, resolve_paths(parse_settings(settings), Path.cwd())), out, nodes, dry_run, part)
 
 
 def stability(
@@ -100,16 +103,19 @@ def stability(
         print(f"Report: {write_report([folder])}")
 
 
-def _run_and_report(study: "Study", out: Path, nodes: int | None, dry_run: bool) -> None:
+def _run_and_report(study: "Study", out: Path, nodes: int | None, dry_run: bool, part: str = "1/1") -> None:
     from fedflower.report import write_report
     from fedflower.report.comparison import compare_runs
     from fedflower.runs.reader import load_run
-    from fedflower.studies.runner import raise_failures, run_folder, run_study
+    from fedflower.studies.parts import Part
+    from fedflower.studies.runner import raise_failures, run_folder, run_part
 
     folder = out.expanduser().resolve()
-    failures = run_study(study, folder, nodes, dry_run)
+    failures, has_ended = run_part(study, folder, Part.parse(part), nodes, dry_run)
+    if not has_ended and not dry_run:
+        print("This part has ended. The last one to end will write the report.")
     finished: list[Run] = [
-        load_run(run_folder(folder, name)) for name in study.runs if name not in failures and not dry_run
+        load_run(run_folder(folder, name)) for name in study.runs if name not in failures and has_ended
     ]
     if finished:
         comparison = compare_runs(finished)

@@ -73,7 +73,8 @@ class Config(AllKeys):
         return self.fault if client in parse_ranges("faulty-clients", self.faulty_clients) else ""
 
     def evaluates(self, server_round: int) -> bool:
-        return server_round == self.num_server_rounds or (self.eval_every > 0 and server_round % self.eval_every == 0)
+        is_late = 0 <= self.num_server_rounds - server_round < max(1, self.eval_last)
+        return is_late or (self.eval_every > 0 and server_round % self.eval_every == 0)
 
     @classmethod
     def _checked(cls, tidied: Mapping[str, Any], typed: Mapping[str, Any]) -> Self:

@@ -205,7 +205,9 @@ class Speed:
         scored = config.num_clients * (test + validation) if config.traits.isolated else 1.2 * test + validation
         scored += test * active * config.eval_clients
         scored += config.num_clients * config.personalised_samples * experiment.scores_personalised
-        evaluations = math.ceil(config.num_server_rounds / (config.eval_every or config.num_server_rounds))
+        evaluations = (late := min(config.eval_last, config.num_server_rounds)) + math.ceil(
+            (config.num_server_rounds - late) / (config.eval_every or config.num_server_rounds)
+        )
         cohort = _given_cohort_size(experiment)
         per_round = _ROUND_LATENCY_SECONDS + min(active, cohort * math.ceil(active / cohort / workers)) * per_client
         scorers = 1 if placement.gpus else max(workers, machine.cores() // config.threads)  # the server uses all cores

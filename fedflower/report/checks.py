@@ -6,6 +6,7 @@ from itertools import combinations
 
 from fedflower.base.errors import InputError
 from fedflower.config import keys_where
+from fedflower.report.method_names import study_file
 from fedflower.runs.reader import Run
 
 NUMERIC_METRICS = (
@@ -60,7 +61,7 @@ def without_repeats(runs: Sequence[Run]) -> list[Run]:
 
     def is_repeat(run: Run) -> bool:
         first = firsts.setdefault((run.path.parent, *run.config.deciding_settings(run.traits).items()), run)
-        return first.config != run.config and (run.path.parent.parent / "study.json").is_file()
+        return first.config != run.config and bool(study_file(run))
 
     return [run for run in runs if not is_repeat(run)]
 
@@ -71,6 +72,5 @@ def _fingerprint(run: Run) -> str | None:
 
 def _study_varies_data(first: Run, second: Run) -> bool:
     """A sweep may have the data as an axis. The labels then name it, and no mean or verdict crosses it."""
-    study = first.path.parent.parent
-    same_study = study == second.path.parent.parent and (study / "study.json").is_file()
+    same_study = study_file(first) == study_file(second) is not None
     return same_study and any(first.config.to_dict()[key] != second.config.to_dict()[key] for key in _DATA_KEYS)

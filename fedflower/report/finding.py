@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedflower.base.errors import InputError
 from fedflower.report.recommendation import QUESTION_FILE, SEARCH_FOLDER
-from fedflower.runs.reader import Run, load_run, read_json
+from fedflower.runs.reader import STUDY_FILE, Run, load_run, read_json
 
 
 @dataclass
@@ -40,8 +40,8 @@ def find_runs(folders: Sequence[Path]) -> Found:
             seen.add(folder)
             if "run.json" in files:
                 found.runs.append(load_run(folder))
-            elif "study.json" in files:
-                study = read_json(folder / "study.json")
+            elif STUDY_FILE in files:
+                study = read_json(folder / STUDY_FILE)
                 found.titles.append(str(study.get("title") or folder.name))
                 found.failures |= dict(study.get("failures") or {})
         if len(found.runs) == runs_before and not any(run.path.is_relative_to(top) for run in found.runs):

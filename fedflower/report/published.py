@@ -1,10 +1,11 @@
 """The two papers' test accuracies on CIFAR-10, in %, and the settings that each belongs to."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from fedflower.config import Scalar
-from fedflower.report.settings import Settings
+from fedflower.report.settings import Settings, show_setting
 from fedflower.strategies import FedAvg, Gossip
 
 MODES_PAPER = "Which mode is better for federated learning? Centralized or Decentralized"
@@ -13,7 +14,10 @@ TRANSFORMERS_PAPER = "The Prospect of Enhancing Large-Scale Heterogeneous Federa
 Recipe = Mapping[str, Scalar | tuple[Scalar, ...]]
 """The value, or the values, that each setting may have."""
 
-_TRAINING_IMAGES = 50_000
+_TRAINING_IMAGES, _TEST_IMAGES = 50_000, 10_000
+_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+# Another method is no near miss.
+_METHOD_KEYS = ("strategy", "local-rule", "model", "server-optimizer", "aggregator", "compression", "dp-level")
 _CIFAR10: Recipe = {
     "dataset": ("cifar10", "uoft-cs/cifar10"), "image-size": (0, 32), "eval-samples": 0, "dropout-rate": 0,
     "substitution": 0, "aggregator": "mean", "compression": "none", "local-steps": 0,
@@ -89,6 +93,28 @@ class Published:
     spread: float | None
     paper: str
     entry: str
+    difference: str = ""
+    """How the run departs from the paper's settings, if it does."""
+
+
+def nearest_published(settings: Settings, info: Mapping[str, Any]) -> Published | None:
+    """Also for a local copy of CIFAR-10, and where one setting of the recipe differs. `info` is the run's run.json."""
+    notes, data = [], info.get("data") or {}
+    shape = (tuple(info["classes"]), data.get("train_images"), data.get("test_images"), info.get("image_size"))
+    if not _follows(settings, {"dataset": _CIFAR10["dataset"]}):
+        if shape != (_CLASSES, _TRAINING_IMAGES, _TEST_IMAGES, 32):
+            return None
+        settings = {**settings, "dataset": "cifar10"}
+        notes.append("The data is a local copy with CIFAR-10's classes and sizes, whose pixels and order may differ.")
+    if found := published_for(settings):
+        return replace(found, difference=" ".join(notes))
+    recipes = (_MODES_RECIPE, *({**_TRANSFORMERS_RECIPE, **recipe} for _, recipe, *_ in _TRANSFORMERS_ROWS))
+    for key, allowed in (pair for recipe in recipes for pair in recipe.items() if pair[0] not in _METHOD_KEYS):
+        value = allowed[0] if isinstance(allowed, tuple) else allowed
+        if key in settings and (found := published_for({**settings, key: value})):
+            notes.append(f"Not the paper's setting: {key} is {show_setting(settings[key])}, not {show_setting(value)}.")
+            return replace(found, difference=" ".join(notes))
+    return None
 
 
 def published_for(settings: Settings) -> Published | None:

@@ -7,7 +7,7 @@ from fedflower.report.checks import NUMERIC_METRICS
 from fedflower.report.comparison import Comparison
 from fedflower.report.groups import Group, varying_keys
 from fedflower.report.outliers import outliers_of
-from fedflower.report.published import published_for
+from fedflower.report.published import nearest_published
 from fedflower.report.settings import show_setting
 from fedflower.report.table import Cell, Column, Table, count, percent
 from fedflower.report.warnings import named
@@ -51,15 +51,17 @@ def published_table(groups: Sequence[Group]) -> Table:
         Column("Published, %", "published", percent),
         Column("Published ±", "published_spread", percent),
         Column("Where in the paper", "entry"),
+        Column("Difference", "difference"),
         Column("Paper", "paper", csv_only=True),
     ]
     rows: list[Sequence[Cell]] = []
     for group in groups:
-        if group.runs[0].status == "finished" and (found := published_for(group.settings)):
+        if group.runs[0].status == "finished" and (found := nearest_published(group.settings, group.runs[0].info)):
             values = (None if value is None else round(value / 100, 4) for value in (found.percent, found.spread))
-            rows.append((group.label, group.accuracy(), group.accuracy("best"), *values, found.entry, found.paper))
+            measured = (group.label, group.accuracy(), group.accuracy("best"))
+            rows.append((*measured, *values, found.entry, found.difference or None, found.paper))
     papers = " and ".join(dict.fromkeys(f"“{row[-1]}”" for row in rows))
-    caption = f"Published for the same settings in {papers}, without saying whether the values are final or best."
+    caption = f"Published in {papers}, without saying whether the values are final or best."
     return Table(columns, rows, caption)
 
 

@@ -16,6 +16,7 @@ from fedflower.runs.scores import SCORES_FILE, TestScores, Which
 if TYPE_CHECKING:
     from fedflower.strategies import Traits
 
+STUDY_FILE = "study.json"
 FORMAT_VERSION = 1
 
 

@@ -37,8 +37,8 @@ class StudyCost:
             )
 
 
-def estimate(runs: Mapping[str, Config], rounds_done: Mapping[str, int]) -> StudyCost:
-    """A run that is refused is listed, and the others go ahead. If all are, the first refusal is raised."""
+def estimate(runs: Mapping[str, Config], rounds_done: Mapping[str, int], any_must_run: bool = True) -> StudyCost:
+    """A run that is refused is listed, and the others go ahead. If all are, `any_must_run` raises the first."""
     alike: dict[str, list[str]] = {}
     for name, config in runs.items():
         alike.setdefault(repr([v for key, v in config.to_dict().items() if key not in _SAME_MODEL]), []).append(name)
@@ -59,9 +59,9 @@ def estimate(runs: Mapping[str, Config], rounds_done: Mapping[str, int]) -> Stud
             seconds += _SECONDS_BETWEEN_RUNS + share_left * speed.run_seconds(experiment, placement)
             lasting += (left := _left_on_disk(experiment))
             passing = max(passing, planning.disk_bytes(experiment) - left)
-    if not placements:
+    if not placements and any_must_run:
         raise InputError(next(iter(refusals.values())))
-    return StudyCost(seconds, lasting + passing, _common(placements), refusals)
+    return StudyCost(seconds, lasting + passing, _common(placements or [planning.Placement(0, 0, 0, 0)]), refusals)
 
 
 def _left_on_disk(experiment: Experiment) -> int:

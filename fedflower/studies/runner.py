@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from fedflower.base.errors import InputError, RunError
@@ -11,40 +12,59 @@ from fedflower.launch.progress import Display
 from fedflower.launch.runner import mark_if_abandoned, simulate
 from fedflower.launch.superlink import private_superlink
 from fedflower.runs.atomic import write_json
-from fedflower.runs.folder import LOG_FILE, locked
+from fedflower.runs.reader import STUDY_FILE, read_json
 from fedflower.studies.cost import StudyCost, estimate
 from fedflower.studies.grid import Study, identity_of
+from fedflower.studies.parts import Part, bookkeeping, live_parts
 from fedflower.studies.stock import adopt_stored_names, take_stock
 from fedflower.studies.stock import run_folder as run_folder
 
 
 def run_study(study: Study, folder: Path, nodes: int | None = None, dry_run: bool = False) -> dict[str, str]:
     """Returns why each run that failed did so."""
-    if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / "study.json").exists()):
+    return run_part(study, folder, Part(), nodes, dry_run)[0]
+
+
+def run_part(
+    study: Study, folder: Path, part: Part, nodes: int | None = None, dry_run: bool = False
+) -> tuple[dict[str, str], bool]:
+    """Returns the failures, and whether the study has ended with this part. If so, they are those of all parts."""
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / STUDY_FILE).exists()):
         raise InputError(f"{folder} is not empty, and holds no study. Choose a new or an empty folder.")
     adopt_stored_names(study, folder)
-    pending, rounds_done, failures = take_stock(study, folder)
-    finished = len(study.runs) - len(pending) - len(failures)
-    _say(f"{study.title}: {len(study.runs)} runs, {finished} finished, {len(rounds_done)} to resume.", *study.notes)
-    cost = estimate(pending, rounds_done) if pending else None
+    share = part.share_of(study)
+    pending, rounds_done, failures = take_stock(share, folder)
+    finished = len(share.runs) - len(pending) - len(failures)
+    title = study.title + f", {part}" * (part.count > 1)
+    _say(f"{title}: {len(share.runs)} runs, {finished} finished, {len(rounds_done)} to resume.", *study.notes)
+    cost = estimate(pending, rounds_done, any_must_run=part.count == 1) if pending else None
     if cost:
         failures |= cost.refusals
         _say(f"They need {cost.describe()}.", *(f"{name} cannot run: {why}" for name, why in failures.items()))
         cost.check_disk(folder)
     if dry_run:
-        return failures
+        return failures, False
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder):
-        _record(study, folder, failures)
+    with ExitStack() as running:
+        with bookkeeping(folder):
+            part.check_free(folder)
+            running.enter_context(part.lock(folder))
+            _record(study, share, folder, failures)
         queue = {
             name: _request(config, run_folder(folder, name), name in rounds_done)
             for name, config in pending.items()
             if name not in failures
         }
         while cost and queue:
-            failures |= _work_through(queue, cost, max(c.threads for c in pending.values()), nodes, folder)
-        _record(study, folder, failures)
-    return failures
+            threads = max(config.threads for config in pending.values())
+            failures |= _work_through(queue, cost, threads, nodes, folder / part.log_file)
+        with bookkeeping(folder):
+            of_all = _record(study, share, folder, failures)
+            running.close()
+            has_ended = part.count == 1 or (
+                not any(live_parts(folder)) and take_stock(study, folder)[0].keys() <= of_all.keys()
+            )
+    return (of_all if has_ended else failures), has_ended
 
 
 def raise_failures(failures: Mapping[str, str]) -> None:
@@ -62,14 +82,14 @@ def _request(config: Config, path: Path, resumes: bool) -> dict[str, Scalar]:
 
 
 def _work_through(
-    queue: dict[str, dict[str, Scalar]], cost: StudyCost, threads: int, nodes: int | None, folder: Path
+    queue: dict[str, dict[str, Scalar]], cost: StudyCost, threads: int, nodes: int | None, log: Path
 ) -> dict[str, str]:
     """One Flower start. Takes from `queue` the runs that end, and the one that Flower dies in."""
     names = list(queue)
     with Display(names, terse=True) as display:
         try:
             with private_superlink() as connection:
-                simulate(connection, list(queue.values()), cost.placement, threads, nodes, display, folder / LOG_FILE)
+                simulate(connection, list(queue.values()), cost.placement, threads, nodes, display, log)
         except (KeyboardInterrupt, RunError) as error:
             broken = next((outcome for outcome in display.outcomes if not outcome.ended), None)
             if broken and broken.folder:
@@ -84,11 +104,18 @@ def _work_through(
     return {name: outcome.error for name, outcome in ended.items() if outcome.errors}
 
 
-def _record(study: Study, folder: Path, failures: dict[str, str]) -> None:
+def _record(study: Study, share: Study, folder: Path, failures: dict[str, str]) -> dict[str, str]:
+    """Returns the failures of all parts, in the study's order."""
+    before = (
+        read_json(folder / STUDY_FILE).get("failures", {}) if share != study and (folder / STUDY_FILE).exists() else {}
+    )
+    failures = {name: why for name, why in before.items() if name not in share.runs} | failures
+    failures = {name: failures[name] for name in study.runs if name in failures}
     names = {name: arm for name, config in study.runs.items() if (arm := study.arm_names.get(identity_of(config)))}
     content = {"title": study.title, "runs": list(study.runs), "failures": failures}
     arms = {"names": names, "baseline": study.baseline} if names else {}
-    write_json(folder / "study.json", content | arms, indent=2)
+    write_json(folder / STUDY_FILE, content | arms, indent=2)
+    return failures
 
 
 def _say(*lines: str) -> None:

@@ -13,10 +13,11 @@ from typer.testing import CliRunner
 from fedflower.base.errors import InputError
 from fedflower.cli.report import report
 from fedflower.config import Config
+from fedflower.config.files import read_values
 from fedflower.report import write_report
 from fedflower.report.comparison import compare_runs
 from fedflower.report.facets import facets_of
-from fedflower.report.published import published_for
+from fedflower.report.published import nearest_published, published_for
 from fedflower.report.settings import settings_of
 from fedflower.report.table import Column, Table
 from tests.support.made_up_runs import write_run
@@ -213,3 +214,21 @@ def test_published_values_are_labelled_and_cited(tmp_path):
     run = write_run(tmp_path / "run", [None] * 999 + [0.58], **{**RING, "num_clients": 100})
     page = write_report([run.path]).read_text("utf-8")
     assert all(text in page for text in ("Published, %", "59.20", "58.00", "Which mode is better"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "images", "difference"),
+    [
+        ({}, 50_000, "a local copy"),
+        ({"lr-decay": 0.99}, 50_000, "lr-decay is 0.99, not 0.998"),
+        ({"lr-decay": 0.99, "clip-norm": 1.0}, 50_000, None),
+        ({"local-rule": "fedprox"}, 50_000, None),
+        ({}, 40_000, None),
+    ],
+)
+def test_a_local_copy_and_a_near_miss_get_the_published_value_with_the_difference(changes, images, difference):
+    classes = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
+    info = {"classes": classes, "image_size": 32, "data": {"train_images": images, "test_images": 10_000}}
+    cell = {"num-clients": 500, "clients-per-round": 3, "batch-size": 40, "dataset": "/data/copy"}
+    found = nearest_published(settings_of(Config.parse(read_values("cifar10-fedavg") | cell | changes)), info)
+    assert (found.percent == 63.33 and difference in found.difference) if difference else found is None

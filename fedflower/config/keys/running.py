@@ -11,6 +11,9 @@ class EvaluationKeys(Keys):
     eval_every: int = key(
         1, "Rounds between evaluations; the last is always evaluated", Role.OPERATION, ge=0, le=MAX_ROUNDS
     )
+    eval_last: int = key(
+        0, "Rounds at the end that are all evaluated, whatever `eval-every` says", Role.OPERATION, ge=0, le=MAX_ROUNDS
+    )
     eval_samples: int = key(0, "Test images per evaluation, a fixed sample; 0 is all", ge=0, le=10**9)
     eval_clients: bool = key(False, "Also score each trained client's model on the test images", Role.RECORD)
     personalised: Literal["auto", "on", "off"] = key(

@@ -19,7 +19,7 @@ from fedflower.report import write_report
 from fedflower.report.recommendation import PARTS, QUESTION_FILE, RECOMMENDATION_FILE, Outcome, Recommendation, Trial
 from fedflower.runs.atomic import write_bytes, write_json
 from fedflower.runs.folder import LOG_FILE, locked
-from fedflower.runs.reader import read_json
+from fedflower.runs.reader import STUDY_FILE, read_json
 from fedflower.strategies import Alone, Pooled
 from fedflower.studies.recommend.answer import Answer, Confirmed, plan_of
 from fedflower.studies.recommend.question import Candidate, Question
@@ -189,9 +189,7 @@ def _name_the_runs(folder: Path, confirmed: dict[str, Confirmed], answer: Answer
     parts = dict(zip(PARTS, (answer.best, answer.runner_up, answer.alone, answer.pooled), strict=True))
     names = {result.run.path.name: part for part, each in parts.items() if each for result in each.results}
     runs = [result.run.path.name for each in confirmed.values() for result in each.results]
-    write_json(
-        folder / "study.json", {"title": "Recommendation", "runs": runs, "failures": {}, "names": names}, indent=2
-    )
+    write_json(folder / STUDY_FILE, {"title": "Recommendation", "runs": runs, "failures": {}, "names": names}, indent=2)
 
 
 def _trial(early: Result, full: Result | None) -> Trial:
