@@ -11,7 +11,11 @@ import numpy as np
 from fedflower.base.errors import InputError
 from fedflower.config import Config
 
-ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 80, 96, 128, 192, 256, 512, 1024)
+# Fractional orders are slow to compute, and matter most where they are small.
+ORDERS = (
+    *(tenths / 10 for tenths in (*range(11, 20), *range(20, 50, 2), *range(50, 80, 5))),
+    *range(8, 64), 80, 96, 128, 192, 256, 512, 1024,
+)  # fmt: skip
 _LEAST_NOISE, _MOST_NOISE = 0.1, 1e5
 
 

@@ -34,7 +34,7 @@ SWEEP_SIZES = {
     "cpu-baselines": 36,
     "cpu-baselines-tuning": 48,
     "cpu-compression": 18,
-    "cpu-privacy-tuning": 12,
+    "cpu-privacy": 12,
     "cpu-robustness": 27,
     "digits-outliers": 45,
     "cpu-bandwidth": 27,
