@@ -18,11 +18,12 @@ _CROP_ATTEMPTS = 10
 
 def to_tensor(images: np.ndarray, device: torch.device | str) -> Tensor:
     """N x H x W x 3 pixels as a uint8 tensor of N x 3 x H x W, in channels-last memory."""
-    return (
-        torch.from_numpy(np.require(images, np.uint8, ["C", "W", "E"]))
-        .to(device, non_blocking=True)
-        .permute(0, 3, 1, 2)
-    )
+    return _on(device, np.require(images, np.uint8, ["C", "W", "E"])).permute(0, 3, 1, 2)
+
+
+def _on(device: torch.device | str, array: np.ndarray) -> Tensor:
+    """A blocking copy would make the host wait for the GPU at every step."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 class Preprocessor:
@@ -86,12 +87,8 @@ def _crop_flip(lines: Tensor, rng: np.random.Generator) -> Tensor:
     rows, columns = steps + down, np.where(flipped, steps[::-1], steps) + right
     rows[(rows < 0) | (rows > side)] = side
     columns[(columns < 0) | (columns > side)] = side
-    row_index = torch.from_numpy((rows + (side + 1) * np.arange(count)[:, None]).ravel()).to(
-        lines.device, non_blocking=True
-    )
-    value_index = torch.from_numpy((3 * columns[:, :, None] + np.arange(3)).reshape(count, 1, -1)).to(
-        lines.device, non_blocking=True
-    )
+    row_index = _on(lines.device, (rows + (side + 1) * np.arange(count)[:, None]).ravel())
+    value_index = _on(lines.device, (3 * columns[:, :, None] + np.arange(3)).reshape(count, 1, -1))
     padded = functional.pad(lines, (0, 3, 0, 1)).view(count * (side + 1), -1)
     return padded.index_select(0, row_index).view(count, side, -1).gather(2, value_index.expand(-1, side, -1))
 
@@ -99,9 +96,7 @@ def _crop_flip(lines: Tensor, rng: np.random.Generator) -> Tensor:
 def _resized_crop(lines: Tensor, size: int, rng: np.random.Generator) -> Tensor:
     """Bilinear resizing is linear in each axis, so every image's own crop is two batched matrix products."""
     count, side, _ = lines.shape
-    top, left, height, width = torch.from_numpy(crop_boxes(count, side, rng)).to(lines, non_blocking=True)[
-        :, :, None, None
-    ]
+    top, left, height, width = _on(lines.device, crop_boxes(count, side, rng)).to(lines.dtype)[:, :, None, None]
     columns = lines.view(count, side, side, 3).transpose(1, 2).reshape(count, side, 3 * side)
     columns = _resampling_matrices(left, width, side, size) @ columns
     lines = columns.view(count, size, side, 3).transpose(1, 2).reshape(count, side, 3 * size)
