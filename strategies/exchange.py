@@ -121,7 +121,7 @@ class Exchange:
                 self.fleet.accept(self.server_round, client, model, content, slot)
                 yield Update(client, model, metrics.get(EXAMPLES, 1))
             if file:
-                file.path.unlink(missing_ok=True)
+                file.delete()
 
     def collect_metrics(self, replies: Iterable[Message]) -> None:
         for clients, content in self._contents(replies):

@@ -20,10 +20,11 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from fedflower.base.errors import InputError, RunError
 
 from .aggregators import Mean
-from .arrays import Average, Model, squared_distance, without_parts
+from .arrays import Average, Model
 from .base import RoundStrategy
 from .choco import RELAY, ChangeRelay
 from .codecs import NoCompression
+from .consensus import Consensus
 from .exchange import Traffic, Update
 from .fleet import Fleet
 from .graph import Graph
@@ -166,23 +167,19 @@ class Gossip(RoundStrategy):
 
     def combine(self, server_round: int, updates: Iterator[Update]) -> Model | None:
         generation = self.store.open_generation(server_round, self.layout)
-        average, origin, spread = Average(), None, 0.0
+        consensus = Consensus()
         for update in updates:
             generation.write(update.client, update.model)
-            average.add(update.model)
-            # Distances to the first model give those to the mean in one pass, with no loss of precision.
-            origin = origin or {name: array.copy() for name, array in without_parts(update.model).items()}
-            spread += squared_distance(origin, update.model)
+            consensus.include(update.model)
         self.training.check_quorum()
-        if origin is None:
+        if not consensus.weight:
             return None
         self._stale[:] = False
         for client in set(range(self.fleet.num_clients)) - set(generation.checksums):
             self._stale[client] = True
             generation.write(client, self.compression_reference(client))
         self.store.advance(generation)
-        mean = average.result()
-        self.extra_metrics["consensus_distance"] = max(0.0, spread / average.weight - squared_distance(origin, mean))
+        mean, self.extra_metrics["consensus_distance"] = consensus.mean_and_distance()
         return mean
 
     def aggregate_train(

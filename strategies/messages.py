@@ -25,8 +25,8 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from .arrays import Layout, Model, from_record, to_record
 from .mixing import SumCache
+from .model_file import LinkedModelFile, ModelFile
 from .model_stack import Models
-from .store import ModelFile
 
 Mixture = tuple[np.ndarray, np.ndarray]
 
@@ -146,7 +146,7 @@ class ReplyWriter:
     def __init__(self, request: RecordDict) -> None:
         self.content = RecordDict()
         store = _store_of(request)
-        self._file = store and ModelFile(store.path.with_name(f"reply-{uuid.uuid4().hex}.bin"), store.layout)
+        self._file = store and LinkedModelFile(store.path.with_name(f"reply-{uuid.uuid4().hex}.bin"), store.layout)
 
     def add(self, slot: int, metrics: MetricRecord, model: Model | Encoded | None = None) -> None:
         if isinstance(model, Encoded):
@@ -174,10 +174,10 @@ def encoded_reply(content: RecordDict, slot: int) -> Encoded | None:
     return Encoded(from_record(record), str(content.config_records[slot_key("reference", slot)]["checksum"]))
 
 
-def reply_file(content: RecordDict, folder: Path, layout: Layout) -> ModelFile | None:
+def reply_file(content: RecordDict, folder: Path, layout: Layout) -> LinkedModelFile | None:
     record = content.config_records.get("reply-file")
     name = Path(str(record["name"])).name if record else ""
-    return ModelFile(folder / name, layout) if name.startswith("reply-") else None
+    return LinkedModelFile(folder / name, layout) if name.startswith("reply-") else None
 
 
 def array_bytes(content: RecordDict) -> int:
@@ -187,4 +187,6 @@ def array_bytes(content: RecordDict) -> int:
 
 def _store_of(content: RecordDict) -> ModelFile | None:
     record = content.config_records.get("store")
-    return None if record is None else ModelFile(Path(str(record["path"])), Layout.from_json(str(record["layout"])))
+    if record is None:
+        return None
+    return LinkedModelFile(Path(str(record["path"])), Layout.from_json(str(record["layout"])))

@@ -1,70 +1,23 @@
-"""Models on disk: one file per round, one fixed-size row per model. The same file is the checkpoint."""
+"""The models of each round, on disk. The same files are the checkpoint."""
 
-import mmap
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from .array_file import ArrayFile, DamagedStoreError
 from .arrays import Layout, Model, raw_bytes
-from .mixing import BlockReader
+from .model_file import LinkedModelFile, ModelFile
 
-_ALIGNMENT = 64
-
-
-class ModelFile:
-    """Rows of raw arrays. Reading maps the file, so processes share one copy in the page cache."""
-
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self.path = path
-        self.layout = layout
-        padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in layout.sizes]
-        self._offsets = [sum(padded[:index]) for index in range(len(padded))]
-        self._row_bytes = max(sum(padded), _ALIGNMENT)
-
-    def write(self, row: int, model: Model) -> None:
-        start, model = row * self._row_bytes, self.layout.conform(model)
-        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            for (name, _, _), offset in zip(self.layout.entries, self._offsets, strict=True):
-                file.seek(start + offset)
-                file.write(raw_bytes(model[name]).data)
-            if file.seek(0, os.SEEK_END) < start + self._row_bytes:
-                file.truncate(start + self._row_bytes)
-
-    def read(self, row: int) -> Model:
-        """Read-only views; the mapping ends with the last of them."""
-        start = row * self._row_bytes
-        lead = start % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        with open(self.path, "rb") as file:
-            pages = mmap.mmap(file.fileno(), lead + self._row_bytes, flags, mmap.PROT_READ, offset=start - lead)
-        return {
-            name: np.ndarray(shape, dtype, pages, lead + offset)
-            for (name, dtype, shape), offset in zip(self.layout.entries, self._offsets, strict=True)
-        }
-
-    @contextmanager
-    def block_reader(self) -> Iterator[BlockReader]:
-        """For a single pass over many rows, where mapping their pages can cost three times as much as copying them."""
-        offsets = {name: offset for (name, _, _), offset in zip(self.layout.entries, self._offsets, strict=True)}
-
-        def read(row: int, name: str, start: int, block: np.ndarray) -> None:
-            position = row * self._row_bytes + offsets[name] + start * block.itemsize
-            if os.preadv(file.fileno(), [block.data], position) != block.nbytes:
-                raise DamagedStoreError(f"{self.path} ends within model {row}")
-
-        with open(self.path, "rb", buffering=0) as file:
-            yield read
+__all__ = ["DamagedStoreError", "Generation", "ModelFile", "ModelStore", "sync"]
 
 
-class Generation(ModelFile):
+class Generation(LinkedModelFile):
     """The models that one round left, with a checksum of each."""
 
     def __init__(self, path: Path, layout: Layout) -> None:
@@ -92,7 +45,9 @@ class ModelStore:
         self.files: dict[str, ArrayFile] = {}
         """What belongs to the current generation beside its models."""
         self._pinned: set[Path] = set()
-        self._unfinished: Path | None = None
+        self._held: set[Path] = set()
+        self._defers_syncing = False
+        self._unfinished: Generation | None = None
 
     @property
     def folder(self) -> Path:
@@ -105,8 +60,8 @@ class ModelStore:
     def open_generation(self, server_round: int, layout: Layout) -> Generation:
         # A fresh name, so that a repeated round never writes into a file that a checkpoint or a worker holds.
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._unfinished = self.folder / f"round-{server_round}-{uuid.uuid4().hex[:8]}.bin"
-        return Generation(self._unfinished, layout)
+        self._unfinished = Generation(self.folder / f"round-{server_round}-{uuid.uuid4().hex[:8]}.bin", layout)
+        return self._unfinished
 
     def open_file(self) -> ArrayFile:
         """It lasts while it stands in `files`."""
@@ -118,16 +73,27 @@ class ModelStore:
 
     def flush(self) -> dict[str, Any]:
         """Make the current generation durable, and describe it for `restore`."""
-        for path in self._current_paths():
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
+        if not self._defers_syncing:
+            sync(self._current_paths())
         checksums = [self.current.checksums[row] for row in range(len(self.current.checksums))]
         models = {"file": self.current.path.name, "layout": self.current.layout.to_json(), "checksums": checksums}
         return {**models, "files": {name: [file.path.name, dict(file.index)] for name, file in self.files.items()}}
 
+    @contextmanager
+    def flushing_later(self) -> Iterator[set[Path]]:
+        """Within this, `flush` only describes. Afterwards the set holds the files to `sync`, which stay until `pin`."""
+        files: set[Path] = set()
+        self._defers_syncing = True
+        try:
+            yield files
+        finally:
+            self._defers_syncing = False
+        self._held = self._current_paths()
+        files |= self._held
+
     def pin(self) -> None:
         """Call once the description from `flush` is safely stored: it releases the checkpoint before."""
-        self._pinned = self._current_paths()
+        self._pinned, self._held = self._held or self._current_paths(), set()
         self.prune()
 
     def restore(self, description: dict[str, Any]) -> None:
@@ -152,16 +118,22 @@ class ModelStore:
     def discard_unfinished(self) -> None:
         """Free the space of a round that broke off. Whatever a checkpoint could name stays."""
         if self._unfinished:
-            self._unfinished.unlink(missing_ok=True)
+            self._unfinished.delete()
         for file in self.folder.glob("reply-*.bin"):
             file.unlink(missing_ok=True)
 
     def prune(self) -> None:
         """Delete all but the current and the pinned generation, half-written ones and stray replies too."""
-        needed = self._current_paths() | self._pinned
+        needed = self._current_paths() | self._pinned | self._held
         for kind in ("round", "reply", "spool", "arrays"):
             for file in set(self.folder.glob(f"{kind}-*.bin")) - needed:
                 file.unlink(missing_ok=True)
 
     def _current_paths(self) -> set[Path]:
-        return {self.current.path, *(file.path for file in self.files.values())}
+        return {self.current.path, *self.current.own_paths, *(file.path for file in self.files.values())}
+
+
+def sync(files: Iterable[Path]) -> None:
+    for path in files:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
