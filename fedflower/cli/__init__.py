@@ -12,6 +12,7 @@ from fedflower.cli import (
     advise,
     check,
     cka,
+    doctor,
     evaluate,
     fleet,
     keys,
@@ -56,6 +57,7 @@ for command in (
     topology.topology,
     partition.partition,
     keys.keys,
+    doctor.doctor,
 ):
     app.command()(command)
 app.add_typer(fleet.app, name="fleet")

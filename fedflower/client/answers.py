@@ -14,6 +14,8 @@ def answer(kind: str, content: RecordDict, node_config: UserConfig, stays_warm: 
         return _client(node_config).train(content)
     if kind == MessageType.EVALUATE:
         return _client(node_config).evaluate(content)
+    if "classify" in content["config"]:
+        return _client(node_config).classify(content)
     if "job" in content["config"]:
         return _client(node_config).try_cohorts(content)
 

@@ -21,7 +21,7 @@ from fedflower.experiment.worker import Task
 from fedflower.protocol.messages import HAS_STATE, TASK, TEST_TALLY, VALIDATION_TALLY, Job
 from fedflower.strategies import Layout, Model, ReplyWriter, clients_of, defect, from_record, starting_model
 from fedflower.training.device import free_memory, has_lost_its_gpu
-from fedflower.training.scoring import tally
+from fedflower.training.scoring import classify, tally
 
 _Errors = type[BaseException] | tuple[type[BaseException], ...]
 
@@ -62,12 +62,22 @@ class Client:
     def try_cohorts(self, content: RecordDict) -> RecordDict:
         question, worker = content.config_records["config"], self._equipped(self._job(content)).worker
         free_bytes = free_memory(worker.network.device) * cast(float, question["gpu-share"])
-        try:
+        with self._watching_the_gpu():
             choice = choose_cohort(worker, cast(int, question["clients-per-worker"]), free_bytes)
-        except RuntimeError:
-            self._has_lost_its_gpu = has_lost_its_gpu()
-            raise
         return RecordDict({"config": ConfigRecord({"size": choice.size, "reason": choice.reason})})
+
+    def classify(self, content: RecordDict) -> RecordDict:
+        """The server's own scoring, where the workers have the GPUs. A device tells nothing of single images."""
+        question, equipment = content.config_records["config"], self._equipped(self._job(content))
+        if equipment.worker.has_own_data or question["fingerprint"] != equipment.fingerprint:
+            raise InputError("its data differs from the server's")
+        worker, rows = equipment.worker, np.frombuffer(cast(bytes, question["rows"]), "<i8")
+        split = worker.dataset.test if question["classify"] == "test" else worker.dataset.train
+        assert split is not None
+        with self._watching_the_gpu():
+            worker.network.load(from_record(content.array_records["arrays"]))
+            loss_sum, classes = classify(worker.network, worker.data(split, rows))
+        return RecordDict({"config": ConfigRecord({"loss-sum": loss_sum, "classes": classes.astype("<i8").tobytes()})})
 
     def evaluate(self, content: RecordDict) -> RecordDict:
         reply, job = ReplyWriter(content), self._job(content)
@@ -114,6 +124,14 @@ class Client:
                 visit.pay_for(task := visit.task())
                 tasks[visit] = task
         return tasks
+
+    @contextmanager
+    def _watching_the_gpu(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError:
+            self._has_lost_its_gpu = has_lost_its_gpu()
+            raise
 
     @contextmanager
     def _sparing_the_others(

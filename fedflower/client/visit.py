@@ -105,7 +105,8 @@ class Visit:
             reply[slot_key(STATE, self.slot)] = to_record(state)
             return
         # The server may never count this round, so the last one that it counted stays, as does the checkpoint's.
-        keep = [cast(int, self._instructions[key]) for key in ("state-round", "checkpoint-round")]
+        kept = ("state-round", "checkpoint-round", "upcoming-checkpoint-round")
+        keep = [cast(int, self._instructions.get(key, 0)) for key in kept]
         with StorageError.around():
             self._states.prune(self.client, self.server_round, keep)
             self._states.save(self.client, self.server_round, state)

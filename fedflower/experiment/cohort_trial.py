@@ -18,7 +18,7 @@ _COMPARED_STEPS, _TIMED_STEPS = 2, 8
 _TIMED_ALONE = 3
 _LEAST_GAIN = 1.1
 # Rounding leaves far less, except where Adam scales up a gradient that is all rounding. A wrong step leaves about 1.
-_TOLERANCE = {"float64": 1e-6, "float32": 0.05, "bf16": 0.4}
+TOLERANCE = {"float64": 1e-6, "float32": 0.05, "bf16": 0.4}
 
 
 @dataclass(frozen=True)
@@ -29,22 +29,32 @@ class CohortChoice:
 
 def choose_cohort(worker: Worker, clients: int, free_bytes: float) -> CohortChoice:
     """For a worker that gets `clients` clients in a round, and has `free_bytes` on its device."""
-    fitting = int(_MEMORY_SHARE * free_bytes // bytes_per_client(worker.network, worker.config.batch_size))
-    largest = min(fitting, LARGEST_COHORT)
     if clients < 2:
         return CohortChoice(1, "each worker has only one client in a round")
-    while largest > 1:
-        size = math.ceil(clients / math.ceil(clients / largest))  # so that a round's cohorts are of a size
+    size = fitting_cohort(worker, clients, free_bytes)
+    while size > 1:
         try:
             return _verdict(worker, size)
         except torch.OutOfMemoryError:
-            largest = size // 2
+            size = _even_size(clients, size // 2)
         except RuntimeError as error:
             if "CUDA error" in str(error):  # the process can do nothing more with its GPU
                 raise
             return CohortChoice(1, f"a trial of {size} together raised {' '.join(str(error).split()):.200}")
         torch.cuda.empty_cache()
     return CohortChoice(1, "the memory holds no more")
+
+
+def fitting_cohort(worker: Worker, clients: int, free_bytes: float) -> int:
+    fitting = int(_MEMORY_SHARE * free_bytes // bytes_per_client(worker.network, worker.config.batch_size))
+    return _even_size(clients, max(1, min(fitting, LARGEST_COHORT)))
+
+
+def distance_between(worker: Worker, reference: Worker) -> float:
+    """How far one client ends from where it does on `reference`, relative to its update."""
+    (task,) = trial_tasks(reference, 1, _COMPARED_STEPS)
+    found, expected = (_variant(each, 1, _COMPARED_STEPS).train(task).model["weights"] for each in (worker, reference))
+    return relative_distance(found, expected, task.model["weights"])
 
 
 def disagreement(worker: Worker, size: int) -> float:
@@ -79,8 +89,13 @@ def trial_tasks(worker: Worker, clients: int, steps: int) -> Sequence[Task]:
     return [Task(client, 1, own, model, {}) for client, own in enumerate(rows)]
 
 
+def _even_size(clients: int, largest: int) -> int:
+    """So that a round's cohorts are of a size."""
+    return math.ceil(clients / math.ceil(clients / largest))
+
+
 def _verdict(worker: Worker, size: int) -> CohortChoice:
-    if (distance := disagreement(worker, size)) > _TOLERANCE[worker.config.precision]:
+    if (distance := disagreement(worker, size)) > TOLERANCE[worker.config.precision]:
         return CohortChoice(1, f"in a trial, {size} together differed from single clients by {distance:.1%} of a step")
     gain = seconds_per_step(worker, 1) / seconds_per_step(worker, size)
     if gain < _LEAST_GAIN:

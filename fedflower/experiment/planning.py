@@ -113,10 +113,11 @@ def disk_bytes(experiment: Experiment, simulated: bool = True, generations: int 
     stock = sum(value.nbytes for value in experiment.initial_state.values())
     stored = experiment.cost.stored_bytes
     if generations is None:
-        generations = 2 if config.checkpoint_every == 1 else 3
+        generations = 2 if config.checkpoint_every == 1 and not config.checkpoint_seconds else 3
     active = experiment.cost.clients
     with_state = min(clients, active * config.num_server_rounds)
-    rewritten = min(with_state, active * config.checkpoint_every) * (generations - 1) * (config.num_server_rounds > 1)
+    between = config.num_server_rounds if config.checkpoint_seconds else config.checkpoint_every
+    rewritten = min(with_state, active * between) * (generations - 1) * (config.num_server_rounds > 1)
     states = experiment.state_bytes * (with_state + rewritten) if simulated and generations else 0
     kept = len(config.kept_rounds) * (1 + min(active, len(config.kept_clients))) * stock
     keeps_replies = generations and config.aggregator != Mean.name and not config.traits.uses_graph

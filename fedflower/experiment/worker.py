@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedflower.base.errors import InputError
+from fedflower.base.plugins import is_plugin
 from fedflower.config import Config
 from fedflower.data import Dataset, Split
 from fedflower.data.batches import Preprocessor
@@ -66,6 +67,7 @@ class Worker:
         freeze_untrained(config, network)
         self._sequential = (traits or config.traits).sequential
         self._rule_class = rule_class(self.config.local_rule)
+        network.skip_autograd(not is_plugin(config.local_rule))
         self._preprocess = Preprocessor(mean, std, network.architecture.input_size, config.augment, network.dtype)
         wants_cohorts = config.cohort_size > 1 and not why_one_at_a_time(config, network, traits or config.traits)
         self.cohort_size = config.cohort_size if wants_cohorts else 1

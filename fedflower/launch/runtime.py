@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from fedflower.launch import fork_request
+from fedflower.launch.dispatch import dispatch_without_delay
 from fedflower.launch.fork_server import can_fork, start_fork_server
 
 _NEEDED = ("flwr.simulation", "fedflower.server.run", "fedflower.client.handlers")
@@ -38,6 +39,7 @@ def serve(request_file: Path, libraries: list[str]) -> None:
 
     from fedflower import client_app, server_app
 
+    dispatch_without_delay()
     while not request_file.exists():
         time.sleep(0.01)
     request = json.loads(request_file.read_bytes())

@@ -1,8 +1,9 @@
 """One interface over every model: a flat vector of weights, features, and a head."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from fedflower.models.architectures import Architecture
 from fedflower.models.fast_path import replace_convolutions
 from fedflower.models.outputs import all_outputs
+from fedflower.models.resnet_trunk import ResNetTrunk
 from fedflower.models.tap_conv import TapConv
 
 _ALIGNMENT = 16  # elements; vector loads slow down when they straddle cache lines
@@ -76,11 +78,21 @@ class Network:
         for segment in segments:
             tensor = self.tensors[segment.name]
             tensor.data = segment.shaped(self.flat).copy_(tensor.detach())
+        self.classify_elsewhere: Callable[[Any, np.ndarray], tuple[float, np.ndarray]] | None = None
+        """Where set, scoring calls it with a split and its rows, and another process runs the present weights."""
+        self._trunk: ResNetTrunk | None = None
+
+    def skip_autograd(self, wanted: bool) -> None:
+        """Only for code that needs nothing but the weights' first derivatives. See ResNetTrunk."""
+        has_trunk = self.fast and self.architecture.name == "resnet18-gn"
+        self._trunk = ResNetTrunk(self.module) if wanted and has_trunk else None
 
     def __call__(self, images: Tensor, weights: Tensor | None = None) -> Tensor:
         """Logits. `weights` is another flat vector to use instead of the own, in evaluation mode."""
         images = images if self.fast else images.contiguous()
         with self.autocast():
+            if weights is None and self._trunk and self._trunk.serves(images):
+                return self._trunk.logits(images)
             if weights is None:
                 return all_outputs(self.module(images))[0].to(self.dtype)
             was_training = self.module.training

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedflower.experiment.cohorts import why_one_at_a_time
@@ -11,7 +11,7 @@ from fedflower.protocol.events import note
 from fedflower.protocol.messages import Job
 from fedflower.runs.folder import set_status
 from fedflower.runs.reader import load_run
-from fedflower.server.hosted_fleet import HostedFleet, HostError
+from fedflower.server.hosted_fleet import HostedFleet
 
 
 def settle_cohort_size(grid: Grid, fleet: HostedFleet, job: Job, folder: Path, rounds_done: int) -> None:
@@ -46,10 +46,6 @@ def _ask_a_worker(grid: Grid, fleet: HostedFleet, job: Job) -> tuple[int, str]:
             "gpu-share": min(1.0, simulation.cluster_gpus / simulation.workers),
         }
     )
-    message = Message(RecordDict({"config": question}), fleet.roster.hosts[0], MessageType.QUERY)
-    (reply,) = fleet.windowed(grid).send_and_receive([message])
-    if reply.has_error():
-        cause = " ".join(str(reply.error.reason).split())[-300:]
-        raise HostError(f"the trial of a cohort broke down ({cause}), which a new run with cohort-size = 1 leaves out")
-    answer = reply.content.config_records["config"]
+    what = "the trial of a cohort, which a new run with cohort-size = 1 leaves out,"
+    answer = fleet.ask_a_worker(grid, RecordDict({"config": question}), what)
     return int(str(answer["size"])), str(answer["reason"])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedflower.base.text import printable
@@ -55,7 +55,8 @@ class HostedFleet(Fleet):
         self.cohort_size = 1
         self.on_model: Callable[[int, int, Model], None] = lambda server_round, client, model: None
         self.budget: Budget | None = None
-        self._checkpoint_rounds = dict(state_rounds)
+        # Of the checkpoint on disk, and of the one that is on its way there.
+        self._checkpoint_rounds = self._upcoming_rounds = dict(state_rounds)
         self._turns = count()
 
     @property
@@ -71,6 +72,13 @@ class HostedFleet(Fleet):
         most_clients = max(_MOST_CLIENTS_PER_MESSAGE, self.cohort_size)
         retries = int(self.config.dp_level != "image")  # a private turn that runs again must be paid for again
         return WindowedGrid(grid, window, patience=patience * most_clients, retries=retries)
+
+    def ask_a_worker(self, grid: Grid, content: RecordDict, what: str) -> ConfigRecord:
+        """Of a simulation, about no client."""
+        (reply,) = self.windowed(grid).send_and_receive([Message(content, self.roster.hosts[0], MessageType.QUERY)])
+        if reply.has_error():
+            raise HostError(f"{what} broke down ({' '.join(str(reply.error.reason).split())[-300:]})")
+        return reply.content.config_records["config"]
 
     def refresh(self, grid: Grid) -> None:
         self.roster.refresh(grid, self.failing)
@@ -133,6 +141,8 @@ class HostedFleet(Fleet):
     def attach(self, content: RecordDict, slot: int, client: int) -> None:
         inputs, state_round = self.experiment.inputs, self.state_rounds.get(client, 0)
         task = ConfigRecord({"state-round": state_round, "checkpoint-round": self._checkpoint_rounds.get(client, 0)})
+        if (upcoming := self._upcoming_rounds.get(client, 0)) != task["checkpoint-round"]:
+            task["upcoming-checkpoint-round"] = upcoming
         if own_data := self.roster.fingerprints.get(client):
             task["fingerprint"] = own_data
         elif inputs.dataset:
@@ -153,15 +163,20 @@ class HostedFleet(Fleet):
         if content.metric_records[slot_key("metrics", slot)].get(HAS_STATE):
             self.state_rounds[client] = server_round
             if self.roster.simulation and not self.shares_disk:
-                self.states.prune(client, server_round, [self._checkpoint_rounds.get(client, 0)])
+                keep = [rounds.get(client, 0) for rounds in (self._checkpoint_rounds, self._upcoming_rounds)]
+                self.states.prune(client, server_round, keep)
                 self.states.save(client, server_round, from_record(content.array_records[slot_key(STATE, slot)]))
         self.on_model(server_round, client, model)
 
+    def checkpoint_taken(self) -> None:
+        self._upcoming_rounds = dict(self.state_rounds)
+
     def checkpoint_committed(self) -> None:
+        """The one that was last taken is on disk."""
         self.store.pin()
-        for client, server_round in self.state_rounds.items() - self._checkpoint_rounds.items():
+        for client, server_round in self._upcoming_rounds.items() - self._checkpoint_rounds.items():
             self.states.prune(client, server_round)
-        self._checkpoint_rounds = dict(self.state_rounds)
+        self._checkpoint_rounds = self._upcoming_rounds
 
     def _batch_size(self, total: int, remaining: int, workers: int) -> int:
         """Large at first and small at the end, so that the workers finish together."""

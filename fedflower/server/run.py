@@ -42,9 +42,10 @@ from fedflower.server.observers import EarlyEnd, Recorder, RunContext
 from fedflower.server.observers.best_model import BestModel, best_copy
 from fedflower.server.roster import Roster
 from fedflower.server.run_folder import reopen, write_new_run
+from fedflower.server.scoring_place import let_workers_score, on_the_servers_gpu
 from fedflower.server.summaries import conclude, explain_stop, introduce
 from fedflower.strategies import DamagedStoreError, QuorumError, RoundStrategy, Turn, from_record, to_record
-from fedflower.training.device import scoring_device, set_up_process
+from fedflower.training.device import set_up_process
 
 
 def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
@@ -53,8 +54,7 @@ def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
             return _resume(grid, settings)
     inputs = Inputs.load(Config.parse(settings))
     set_up_process(inputs.config, threads=1)  # the cores belong to the workers
-    device = scoring_device(inputs.config).type
-    experiment = Experiment.prepare(inputs, inputs.classes, device) if inputs.classes else None
+    experiment = Experiment.prepare(inputs, inputs.classes) if inputs.classes else None
     folder = new_folder(inputs.config)
     with locked(folder):
         check_unused(folder)
@@ -64,7 +64,7 @@ def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
             if inputs.config.traits.pools_data and any(roster.fingerprints.values()):
                 raise InputError(POOLING_NEEDS_ALL_IMAGES)
             inputs = _matched_to_devices(inputs, roster)
-            experiment = replace(experiment or Experiment.prepare(inputs, roster.classes, device), inputs=inputs)
+            experiment = replace(experiment or Experiment.prepare(inputs, roster.classes), inputs=inputs)
             check_disk(experiment, folder, simulated=roster.simulation is not None)
             return _train(grid, folder, experiment, roster, write_new_run(folder, experiment, roster))
 
@@ -78,7 +78,7 @@ def _resume(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
         return [f"All {checkpoint.round} rounds were already finished.", *([early["reason"]] if early else [])]
     resumption.check_code(loaded_hash)
     set_up_process(resumption.config, threads=1)
-    experiment = reopen(resumption, scoring_device(resumption.config).type)
+    experiment = reopen(resumption)
     roster = Roster(experiment.inputs, run.path / LOCK_FILE, experiment.classes, checkpoint.device_fingerprints)
     with _assembled(roster, grid):
         resumption.check_place(simulated=roster.simulation is not None)
@@ -108,6 +108,7 @@ def _matched_to_devices(inputs: Inputs, roster: Roster) -> Inputs:
 
 def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> list[str]:
     config, began = experiment.config, time.perf_counter()
+    experiment = on_the_servers_gpu(experiment, roster)
     fleet = HostedFleet(experiment, roster, folder, checkpoint.state_rounds)
     strategy = experiment.build_strategy(fleet)
     try:
@@ -136,6 +137,7 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
             introduce(experiment, roster, checkpoint)
             job = _job(load_run(folder), experiment, strategy)
             settle_cohort_size(grid, fleet, job, folder, checkpoint.round)
+            let_workers_score(grid, fleet, job)
             early = _rounds(
                 grid, RunContext(folder, experiment, job, fleet, strategy, checkpoint.round + 1), arrays, checkpoint
             )

@@ -61,10 +61,11 @@ class Optimizer:
         if self._correction:
             torch._foreach_add_(gradients, self._correction)
         if config.optimizer == "sgd":
+            # Backwards: the norm has left the last layers in the cache, and the next step begins with the first.
             sgd(
-                self._weights,
-                gradients,
-                list(self._slices.get(MOMENTUM, [None] * len(gradients))),
+                self._weights[::-1],
+                gradients[::-1],
+                list(self._slices.get(MOMENTUM, [None] * len(gradients)))[::-1],
                 fused=True,
                 weight_decay=config.weight_decay,
                 momentum=config.momentum,

@@ -28,21 +28,23 @@ def tally(network: Network, data: ClientData, threads: int = 1) -> Tally:
 
 def classify(network: Network, data: ClientData, threads: int = 1) -> tuple[float, np.ndarray]:
     """The summed cross-entropy, and each image's class. Threads take whole batches, so they do not change either."""
+    if network.classify_elsewhere:
+        return network.classify_elsewhere(data.split, data.rows)
     network.module.eval()
 
     @torch.no_grad()
-    def classify_part(part: int) -> list[tuple[float, np.ndarray]]:
+    def classify_part(part: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
         outputs = ((network(images), labels) for images, labels in data.in_order(part=part, parts=threads))
         return [
-            (float(functional.cross_entropy(logits, labels, reduction="sum")), logits.argmax(1).cpu().numpy())
-            for logits, labels in outputs
+            (functional.cross_entropy(logits, labels, reduction="sum"), logits.argmax(1)) for logits, labels in outputs
         ]
 
     with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
         parts = pool.map(classify_part, range(threads)) if threads > 1 else [classify_part(0)]
         batches = [batch for dealt in zip_longest(*parts) for batch in dealt if batch]
-    predicted = np.concatenate([np.zeros(0, dtype=np.int64), *(classes for _, classes in batches)])
-    return math.fsum(loss for loss, _ in batches), predicted
+    # Read only now, so that no batch waits for a GPU.
+    predicted = np.concatenate([np.zeros(0, dtype=np.int64), *(classes.cpu().numpy() for _, classes in batches)])
+    return math.fsum(float(loss) for loss, _ in batches), predicted
 
 
 def fixed_sample(rows: np.ndarray, size: int) -> np.ndarray:

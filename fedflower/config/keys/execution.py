@@ -19,4 +19,10 @@ class ExecutionKeys(Keys):
         "auto", "`arrays` sends models by value even where a disk is shared", Role.OPERATION
     )
     cohort_size: int = key(0, "Clients that a worker trains as one batch; 0 chooses", ge=0, le=MAX_CLIENTS)
-    checkpoint_seconds: float = key(0.0, "Least time between checkpoints", Role.OPERATION, ge=0, le=1e9)
+    checkpoint_seconds: float = key(
+        0.0,
+        "Least time between checkpoints; above 0, the next round need not wait for one",
+        Role.OPERATION,
+        ge=0,
+        le=1e9,
+    )

@@ -1,6 +1,9 @@
 """Show each finished round to the observers, and commit the checkpoint."""
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from pathlib import Path
 
 from flwr.serverapp.strategy import Result
 
@@ -16,6 +19,7 @@ from fedflower.server.observers.signals import ClientSignals
 from fedflower.server.observers.trackers import Tracker
 from fedflower.strategies import Model, from_record
 from fedflower.strategies.base import unstored_warning
+from fedflower.strategies.store import sync
 
 
 def observers_for(run: RunContext) -> list[Observer]:
@@ -55,7 +59,9 @@ class Recorder:
                 self.observers[name].state = state
         for observer in self.observers.values():
             observer.begin()
-        self._round_began = time.perf_counter()
+        self._round_began = self._checkpoint_began = time.perf_counter()
+        self._writer = ThreadPoolExecutor(1)
+        self._being_written: Future[None] | None = None
 
     def reason_to_end(self, server_round: int) -> str:
         reasons = (observer.reason_to_end() for observer in self.observers.values())
@@ -76,18 +82,38 @@ class Recorder:
         for observer in self.observers.values():
             observer.record(finished)
         ending = self.reason_to_end(server_round)
-        if ending or server_round % config.checkpoint_every == 0 or server_round == config.num_server_rounds:
-            self._commit(server_round)
+        self._keep_checkpoint(server_round, is_last=bool(ending) or server_round == config.num_server_rounds)
         counts = {"rounds": config.num_server_rounds, "failed": len(finished.line["failed_clients"])}
         emit(RoundEnded.model_validate(finished.line | counts))
         if ending:
             raise EarlyEnd(ending, server_round, finished.model)
 
     def close(self) -> None:
+        self._writer.shutdown()
         for observer in self.observers.values():
             observer.close()
 
-    def _commit(self, server_round: int) -> None:
+    def _keep_checkpoint(self, server_round: int, is_last: bool) -> None:
+        """With `checkpoint-seconds`, a thread writes the checkpoint while the next round trains."""
+        config = self.run.experiment.config
+        if self._being_written:
+            self._being_written.result()
+            self._being_written = None
+            self._release_the_one_before()
+        has_waited = time.perf_counter() - self._checkpoint_began >= config.checkpoint_seconds
+        if not (is_last or (has_waited and server_round % config.checkpoint_every == 0)):
+            return
+        self._checkpoint_began = time.perf_counter()
+        if is_last or not config.checkpoint_seconds:
+            self._take_checkpoint(server_round)
+            self.checkpoint.commit(self.run.folder)
+            self._release_the_one_before()
+        else:
+            with self.run.fleet.store.flushing_later() as files:
+                self._take_checkpoint(server_round)
+            self._being_written = self._writer.submit(_write, self.checkpoint, files, self.run.folder)
+
+    def _take_checkpoint(self, server_round: int) -> None:
         fleet, snapshot = self.run.fleet, self.run.strategy.snapshot()
         if snapshot.get("unstored") and not (self.checkpoint.strategy or {}).get("unstored"):
             note(f"This run could not be resumed. {unstored_warning(snapshot)}")
@@ -100,8 +126,16 @@ class Recorder:
             "device_fingerprints": fleet.roster.fingerprints,
             "observers": {name: observer.state for name, observer in self.observers.items() if observer.state},
         }
-        self.checkpoint = self.checkpoint.model_copy(update=changes, deep=True)
-        self.checkpoint.commit(self.run.folder)
-        fleet.checkpoint_committed()
+        # pydantic would not copy the changes, and the next round goes on changing them.
+        self.checkpoint = self.checkpoint.model_copy(update=deepcopy(changes))
+        fleet.checkpoint_taken()
+
+    def _release_the_one_before(self) -> None:
+        self.run.fleet.checkpoint_committed()
         for name, observer in self.observers.items():
             observer.committed(self.checkpoint.observers.get(name, {}))
+
+
+def _write(checkpoint: Checkpoint, files: set[Path], folder: Path) -> None:
+    sync(files)
+    checkpoint.commit(folder)

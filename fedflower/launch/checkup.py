@@ -1,0 +1,118 @@
+"""What `fedflower doctor` finds out about this machine."""
+
+import platform
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import fedflower
+from fedflower.base import machine
+from fedflower.base.errors import InputError, RunError
+from fedflower.base.text import counted
+from fedflower.config import Config
+from fedflower.experiment import cohort_trial
+from fedflower.experiment.cohorts import why_one_at_a_time
+from fedflower.experiment.inputs import Inputs
+from fedflower.experiment.preparation import Experiment
+from fedflower.experiment.worker import Worker
+from fedflower.launch.runner import run_one
+from fedflower.models.names import BUILT_IN
+from fedflower.runs.reader import load_run
+from fedflower.training.device import free_memory, gpu_names, set_up_process, training_device, why_no_gpu
+
+_RECIPE = {"strategy": "gossip", "samples-per-client": 100, "batch-size": 40, "pretrained": False, "report": False}
+_CLIENTS = {"cuda": 100, "cpu": 4}
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    text: str
+    passed: bool | None = None
+    """None for a plain fact."""
+
+
+def findings(models: Sequence[str]) -> Iterator[Finding]:
+    """The last of `models` also goes through Flower."""
+    yield from _facts()
+    device = training_device(Config()).type
+    for model in models:
+        size = {"input-size": 32} if model in BUILT_IN else {}
+        config = Config.parse(_RECIPE | size | {"model": model, "num-clients": _CLIENTS[device]})
+        try:
+            yield from _trials(config, device)
+        except InputError:
+            raise
+        except RuntimeError as error:
+            yield Finding(model, f"a trial raised {' '.join(str(error).split()):.300}", False)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # for the run's worker
+    yield _through_flower(config)
+
+
+def _facts() -> Iterator[Finding]:
+    versions = (f"{name} {metadata.version(name)}" for name in ("flwr", "ray", "torch", "torchvision", "timm", "numpy"))
+    own = f"fedflower {fedflower.__version__}", f"Python {platform.python_version()}"
+    yield Finding("Versions", ", ".join([*own, *versions]))
+    processor = f"{machine.processor_name()} ({torch.backends.cpu.get_cpu_capability()})"
+    memory = machine.in_bytes(machine.available_memory())
+    yield Finding("CPU", f"{processor}, {counted(machine.cores(), 'core')}, {memory} of memory available")
+    if names := gpu_names():
+        yield Finding("GPU", f"{', '.join(names)}, with CUDA {torch.version.cuda}")
+    elif cause := why_no_gpu():
+        yield Finding("GPU", cause, False)
+    else:
+        yield Finding("GPU", "none, so all that follows is on the CPU")
+
+
+def _trials(config: Config, device: str) -> Iterator[Finding]:
+    set_up_process(config)
+    worker, name, tolerance = _worker(config, device), config.model, cohort_trial.TOLERANCE[config.precision]
+    if device != "cpu":
+        distance = cohort_trial.distance_between(worker, _worker(config, "cpu"))
+        yield Finding(name, f"the GPU differs from the CPU by {distance:.1g} of an update", distance <= tolerance)
+    alone = config.batch_size / cohort_trial.seconds_per_step(worker, 1)
+    yield Finding(name, f"one client at a time, a worker trains {alone:,.0f} images a second")
+    size = cohort_trial.fitting_cohort(worker, config.num_clients, free_memory(worker.network.device))
+    if (obstacle := why_one_at_a_time(config, worker.network, config.traits)) or size == 1:
+        yield Finding(name, f"there are no cohorts, since {obstacle or 'the memory holds none'}")
+        return
+    distance = cohort_trial.disagreement(worker, size)
+    text = f"a cohort of {size} differs from single clients by {distance:.1g} of an update"
+    yield Finding(name, text, distance <= tolerance)
+    together = config.batch_size / cohort_trial.seconds_per_step(worker, size)
+    yield Finding(name, f"in cohorts of {size}, it trains {together:,.0f} images a second ({together / alone:.2f}x)")
+
+
+def _worker(config: Config, device: str) -> Worker:
+    inputs = Inputs.load(config)
+    assert inputs.dataset is not None
+    network = Experiment.prepare(inputs, inputs.classes, device).network
+    return Worker(config, network, inputs.dataset, *inputs.normalization)
+
+
+def _through_flower(config: Config) -> Finding:
+    """The second round counts, since the first sets the kernels up."""
+    began = time.perf_counter()
+    # Here, since a temporary folder may be in memory, and gossip stores every client's model.
+    with tempfile.TemporaryDirectory(prefix="doctor-", dir=Path.cwd()) as scratch:
+        config = config.replace(num_server_rounds=2, eval_every=0, output_dir=str(Path(scratch, "run")))
+        try:
+            run_one(config, quiet=True)
+        except (InputError, RunError) as error:
+            return Finding("Flower", str(error), False)
+        run = load_run(config.output_dir)
+        last, size = run.metrics[-1], run.info["cohort_size"]
+    hosting = counted(run.info["hardware"]["workers"], "worker") + (f" in cohorts of {size}" if size > 1 else "")
+    return Finding(
+        "Flower",
+        f"{len(last['clients'])} of {config.num_clients} gossiping {config.model} clients trained "
+        f"{last['images_trained']:,} images in a round of {last['seconds'] - last['timing']['evaluation']:.2f} s, on "
+        f"{hosting}. The whole run took {machine.in_time(time.perf_counter() - began)}",
+        not last["failed_clients"],
+    )
