@@ -1,16 +1,34 @@
-"""python -m benchmarks [CASE...] [--dataset PATH] [--turns N]"""
+"""python -m benchmarks [CASE...] [--dataset PATH] [--turns N] [--release DIR] [--pfl PYTHON] [--only NAME...]"""
 
 import argparse
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from statistics import median
 
-from benchmarks import contenders, flop_limit
+from benchmarks import contenders, flop_limit, operators
 from benchmarks.contenders import Measurement
 from fedflower.base import machine
 from fedflower.config import Config
 from fedflower.data import load_dataset
 
+Contenders = dict[str, Callable[[], Measurement]]
+
 stock_threads = sorted({1, min(2, machine.cores())})
+
+
+@dataclass(frozen=True)
+class Options:
+    turns: int
+    release: Path | None
+    pfl: str | None
+    only: list[str]
+
+    @property
+    def checkouts(self) -> dict[str, Path]:
+        return {"fedflower": contenders.THIS_CHECKOUT} | ({"the release": self.release} if self.release else {})
 
 
 def describe(name: str, found: Measurement) -> None:
@@ -31,19 +49,30 @@ def split_round(config: Config, found: Measurement) -> None:
     print(f"    {work / sum(found.seconds) / cores / peak:.0%} of the FLOP limit ({peak / 1e9:.0f} GFLOP/s per core)")
 
 
-def race(config: Config, turns: int, with_stock: bool = True) -> None:
+def race(config: Config, options: Options, others: Contenders, cohort_sizes: tuple[int, ...] = ()) -> None:
+    ours = {"fedflower": config} | {f"cohorts of {size}": config.replace(cohort_size=size) for size in cohort_sizes}
+    if options.release:
+        others = {"the release": partial(contenders.fedflower, config, options.release), **others}
+    others = {name: run for name, run in others.items() if any(word in name for word in options.only or [""])}
     seconds: dict[str, list[float]] = defaultdict(list)
-    for _ in range(turns):
-        describe("fedflower", found := contenders.fedflower(config))
-        split_round(config, found)
-        seconds["fedflower"] += found.seconds
-        describe("plain loop", found := contenders.plain_loop(config))
-        seconds["the plain loop"] += found.seconds
-        if with_stock:
-            seconds["stock Flower"] += stock_at_its_best(config).seconds
-    ours = median(seconds.pop("fedflower"))
-    for name, theirs in seconds.items():
-        print(f"  fedflower is {median(theirs) / ours:.2f}x as fast as {name}")
+    for _ in range(options.turns):
+        for name, own in ours.items():
+            describe(name, found := contenders.fedflower(own))
+            split_round(config, found)
+            seconds[name] += found.seconds
+        for name, run in others.items():
+            describe(name, found := run())
+            seconds[name] += found.seconds
+    for name in ours:
+        ratios = (f"{median(seconds[other]) / median(seconds[name]):.2f}x {other}" for other in others)
+        print(f"  {name}: {median(seconds[name]):.2f} s a round", *ratios, sep=", ")
+
+
+def baselines(config: Config) -> Contenders:
+    return {
+        "the plain loop": partial(contenders.plain_loop, config),
+        "stock Flower": partial(stock_at_its_best, config),
+    }
 
 
 def stock_at_its_best(config: Config) -> Measurement:
@@ -51,35 +80,61 @@ def stock_at_its_best(config: Config) -> Measurement:
     found = {}
     for threads in stock_threads:
         found[threads] = contenders.stock_flower(config, threads)
-        describe(f"stock Flower, {threads} per worker", found[threads])
+        if len(stock_threads) > 1:
+            describe(f"stock Flower, {threads} per worker", found[threads])
     stock_threads[:] = [min(found, key=lambda threads: median(found[threads].seconds))]
     return found[stock_threads[0]]
 
 
-def fedavg(base: Config, turns: int) -> None:
-    race(base.replace(num_clients=500, clients_per_round=10, batch_size=10, num_server_rounds=3), turns)
+def fedavg(base: Config, options: Options) -> None:
+    config = base.replace(num_clients=500, clients_per_round=10, batch_size=10, num_server_rounds=3)
+    pfl: Contenders = {"pfl-research": partial(contenders.pfl_research, config, options.pfl)} if options.pfl else {}
+    race(config, options, baselines(config) | pfl)
 
 
-def gossip(base: Config, turns: int) -> None:
-    race(base.replace(strategy="gossip", num_clients=50, num_server_rounds=2), turns)
+def gossip(base: Config, options: Options) -> None:
+    config = base.replace(strategy="gossip", num_clients=50, num_server_rounds=2)
+    race(config, options, baselines(config))
 
 
-def cnn(base: Config, turns: int) -> None:
-    race(base.replace(strategy="gossip", model="cnn", num_server_rounds=6), turns, with_stock=False)
+def cnn(base: Config, options: Options) -> None:
+    config = base.replace(strategy="gossip", model="cnn", num_server_rounds=6)
+    race(config, options, {"the plain loop": partial(contenders.plain_loop, config)}, cohort_sizes=(5, 10))
 
 
-def overhead(base: Config, turns: int) -> None:
+def cohort(base: Config, options: Options) -> None:
+    """Operators per client and step, over an epoch of ten batches."""
+    config = base.replace(batch_size=10, local_epochs=1)
+    alone, together = (operators.per_client_and_step(config.replace(cohort_size=size)) for size in (1, 32))
+    for kind, one, many in zip(("operators", "without views"), alone, together, strict=True):
+        print(f"  {kind:<26}{one:8.1f} alone, {many:.1f} in a cohort of 32: {one / many:.1f}x fewer")
+
+
+def server(base: Config, options: Options) -> None:
+    """The server's processor time for 500 gossiping ResNets on exp, in the rounds that are not evaluated."""
+    for name, checkout in options.checkouts.items():
+        describe(name, found := contenders.fedflower(large_fleet(base).replace(num_server_rounds=4), checkout))
+        each = " ".join(f"{seconds / 500 * 1e3:.1f}" for seconds in found.server_seconds[:-1])
+        print(
+            f"    the server takes {median(found.server_seconds[:-1]) / 500 * 1e3:.1f} ms per client and round ({each})"
+        )
+
+
+def large_fleet(base: Config) -> Config:
+    """A single step per client, so that several rounds are affordable."""
+    return base.replace(strategy="gossip", num_clients=500, samples_per_client=10, local_epochs=1, num_server_rounds=3)
+
+
+def overhead(base: Config, options: Options) -> None:
     """500 gossiping ResNets on exp, which has the most mixing to do, evaluated on all test images."""
     config = base.replace(strategy="gossip", num_clients=500, num_server_rounds=2, eval_samples=0)
     describe("exp", found := contenders.fedflower(config))
     split_round(config, found)
 
 
-def memory(base: Config, turns: int) -> None:
-    """The same fleet on each graph, with a single step per client, so that several rounds are affordable."""
-    config = base.replace(
-        strategy="gossip", num_clients=500, samples_per_client=10, local_epochs=1, num_server_rounds=3
-    )
+def memory(base: Config, options: Options) -> None:
+    """The same fleet on each graph."""
+    config = large_fleet(base)
     for topology in ("ring", "exp", "star", "full"):
         describe(topology, found := contenders.fedflower(config.replace(topology=topology)))
         outside = median(line["seconds"] - line["timing"]["training"] / machine.cores() for line in found.rounds)
@@ -87,7 +142,7 @@ def memory(base: Config, turns: int) -> None:
         print(f"    {outside:.1f} s a round outside training; peak by round: {peaks} GB")
 
 
-def scale(base: Config, turns: int) -> None:
+def scale(base: Config, options: Options) -> None:
     config, seconds = (
         base.replace(strategy="gossip", topology="ring", model="cnn", local_epochs=1, num_server_rounds=3),
         [],
@@ -98,30 +153,42 @@ def scale(base: Config, turns: int) -> None:
     print(f"  ten times the clients take {seconds[1] / seconds[0]:.1f}x the time")
 
 
-def start(base: Config, turns: int) -> None:
+def start(base: Config, options: Options) -> None:
     """From the command to the end of a first round that has next to no work."""
     config = base.replace(
         num_clients=500, clients_per_round=2, samples_per_client=10, local_epochs=1, num_server_rounds=2
     )
-    for model in ("resnet18-gn", "cnn"):
-        times = [contenders.fedflower(config.replace(model=model)).first_round_at for _ in range(turns)]
-        print(f"  {model:<26}{median(times):8.1f} s")
+    configs = {model: config.replace(model=model) for model in ("resnet18-gn", "cnn")}
+    for label, each in (configs | {"the default run": Config(num_server_rounds=2)}).items():
+        times = defaultdict(list)
+        for _ in range(1 + options.turns):  # the first turn warms the caches
+            for name, checkout in options.checkouts.items():
+                times[name].append(contenders.fedflower(each, checkout).first_round_at)
+        print(
+            f"  {label:<26}" + ", ".join(f"{name} {median(own[1:]):.1f} s" for name, own in times.items()), flush=True
+        )
 
 
-CASES = {case.__name__: case for case in (fedavg, gossip, cnn, overhead, memory, scale, start)}
+CASES = {case.__name__: case for case in (fedavg, gossip, cnn, cohort, server, overhead, memory, scale, start)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time fedflower against two baselines.")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time fedflower against its baselines.")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all by default")
     parser.add_argument("--dataset", default="cifar10", help="CIFAR-10, by Hub name or path")
     parser.add_argument("--turns", type=int, default=2, help="how often the contenders take turns")
+    parser.add_argument("--release", type=Path, metavar="DIR", help="a checkout of an earlier version, to compare with")
+    parser.add_argument("--pfl", metavar="PYTHON", help="a Python that can import pfl-research and torchvision")
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="NAME", help="the rivals: release, plain, stock or pfl"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown case {unknown.pop()!r}; choose from {', '.join(CASES)}")
     recipe = {"model": "resnet18-gn", "samples-per-client": 100, "batch-size": 40, "eval-every": 0, "eval-samples": 100}
-    shared = Config.parse({**recipe, "dataset": arguments.dataset, "device": "cpu"})
+    dataset = str(path.resolve()) if (path := Path(arguments.dataset)).exists() else arguments.dataset
+    shared = Config.parse({**recipe, "dataset": dataset, "device": "cpu"})
     load_dataset(shared)
     print(f"{machine.processor_name()}, {machine.cores()} cores")
     for case in arguments.cases or CASES:
         print(case, flush=True)
-        CASES[case](shared, arguments.turns)
+        CASES[case](shared, Options(arguments.turns, arguments.release, arguments.pfl, arguments.only))

@@ -1,16 +1,19 @@
-"""One job, carried out by fedflower, by stock Flower and by a plain loop."""
+"""One job, carried out by fedflower, by stock Flower, by pfl-research and by a plain loop."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import tomli_w
 
 from benchmarks.memory import MemoryWatch
@@ -18,9 +21,11 @@ from fedflower.base import machine
 from fedflower.config import Config
 from fedflower.experiment.inputs import Inputs
 from fedflower.launch.superlink import private_superlink
+from fedflower.runs.folder import LOCK_FILE
 from fedflower.runs.reader import read_metrics
 
 STOCK_APP = Path(__file__).parent / "stock-app"
+THIS_CHECKOUT = Path(__file__).resolve().parents[1]
 
 
 @dataclass(frozen=True)
@@ -32,20 +37,28 @@ class Measurement:
     rounds: list[dict[str, Any]] = field(default_factory=list)
     peak_by_round: list[int] = field(default_factory=list)
     first_round_at: float = 0.0
+    server_seconds: list[float] = field(default_factory=list)
+    """User and system time of the server's process, from each round's end to the next."""
 
 
-def fedflower(config: Config) -> Measurement:
+def fedflower(config: Config, checkout: Path = THIS_CHECKOUT) -> Measurement:
     # Beside the checkout, since a temporary folder may be in memory.
-    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=".") as scratch, MemoryWatch() as memory:
+    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=Path.cwd()) as scratch, MemoryWatch() as memory:
         file, metrics = Path(scratch, "config.toml"), Path(scratch, "run", "metrics.jsonl")
-        file.write_text(tomli_w.dumps(config.replace(report=False).to_dict()))
+        file.write_text(tomli_w.dumps(config.replace(report=False).changes()))
         command = [sys.executable, "-m", "fedflower", "run", str(file), "--out", str(metrics.parent)]
-        ends = [time.time()]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        environment = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
+        ends, used, server = [time.time()], [], None
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=environment, cwd=checkout
+        ) as process:
             while process.poll() is None:
-                time.sleep(0.1)
-                lines = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
-                ends += [time.time()] * (lines + 1 - len(ends))
+                time.sleep(0.05)
+                if (lines := metrics.read_bytes().count(b"\n") if metrics.exists() else 0) >= len(ends):
+                    ends += [time.time()] * (lines + 1 - len(ends))
+                    with suppress(psutil.Error, StopIteration):  # a short run may be over already
+                        server = server or _holder_of(metrics.with_name(LOCK_FILE))
+                        used.append(sum(server.cpu_times()[:2]))
             if process.returncode:
                 raise RuntimeError(process.communicate()[1])
         rounds = read_metrics(metrics)
@@ -55,7 +68,13 @@ def fedflower(config: Config) -> Measurement:
         rounds[1:],
         [memory.peak(start, end) for start, end in pairwise(ends)],
         ends[1] - ends[0],
+        np.diff(used).tolist() if len(used) == len(rounds) else [],
     )
+
+
+def _holder_of(lock: Path) -> psutil.Process:
+    processes = psutil.Process().children(recursive=True)
+    return next(each for each in processes if str(lock.resolve()) in (file.path for file in each.open_files()))
 
 
 def stock_flower(config: Config, threads: int) -> Measurement:
@@ -83,6 +102,18 @@ def plain_loop(config: Config) -> Measurement:
     with tempfile.TemporaryDirectory() as folder, MemoryWatch() as memory:
         _write_job(Path(folder), config, 1)
         subprocess.run([sys.executable, str(STOCK_APP / "plain_loop.py"), folder], check=True)
+        return Measurement(_round_seconds(Path(folder)), memory.peak())
+
+
+def pfl_research(config: Config, python: str) -> Measurement:
+    """`python` must be able to import pfl, whose requirements differ from ours."""
+    with tempfile.TemporaryDirectory() as folder, MemoryWatch() as memory:
+        _write_job(Path(folder), config, 1)
+        torchrun = [python, "-m", "torch.distributed.run", f"--nproc-per-node={machine.cores()}"]
+        command = [*torchrun, "--master-addr=127.0.0.1", str(STOCK_APP / "pfl_research.py"), folder]
+        environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+        if (done := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode:
+            raise RuntimeError(done.stderr[-3000:])
         return Measurement(_round_seconds(Path(folder)), memory.peak())
 
 

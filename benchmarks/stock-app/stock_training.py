@@ -1,4 +1,4 @@
-"""Local training as an ordinary PyTorch program does it. Both baselines use this."""
+"""Local training as an ordinary PyTorch program does it. All baselines use this."""
 
 import json
 from functools import cache
@@ -41,9 +41,13 @@ def mixed(states: list[State], weights: list[float]) -> State:
     return total
 
 
+def client_data(folder: str, client: int) -> tuple[Tensor, Tensor]:
+    images, labels = _data(folder)
+    return ((images[client].permute(0, 3, 1, 2) / 255 - 0.5) / 0.25).contiguous(), labels[client]
+
+
 def train(folder: str, client: int, state: State) -> State:
-    job, (images, labels) = read_job(folder), _data(folder)
-    inputs, targets = ((images[client].permute(0, 3, 1, 2) / 255 - 0.5) / 0.25).contiguous(), labels[client]
+    job, (inputs, targets) = read_job(folder), client_data(folder, client)
     model = build_model(job["model"])
     model.load_state_dict(state)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.001)
