@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from fedflower.data import load_dataset
 from fedflower.runs.reader import load_run
 from fedflower.studies.recommend.question import Question
 from fedflower.studies.recommend.recommending import recommend, recommend_in
-from fedflower.studies.recommend.search import starting_point
+from fedflower.studies.recommend.search import Search, starting_point
 from tests.support.live_fleet import LiveFleet
 from tests.support.real_flower import bits, fedflower, finished, snapshot
 
@@ -128,6 +129,17 @@ def test_the_links_shape_a_candidate_that_fits_the_hours(sites, rows, expected):
 def test_a_question_without_an_answer_is_refused(given, hours, cause):
     with pytest.raises(InputError, match=cause):
         Question.of(given, hours, None, 3, 18)
+
+
+def test_every_trial_gets_about_a_third_of_its_training(sites):
+    class Flat:
+        def try_out(self, candidate, rounds, label):
+            return SimpleNamespace(candidate=candidate, rounds=rounds, score=0.5, cost=candidate.rounds)
+
+    search = Search(asked(sites, passes=6.0, trials=18), Flat(), lambda text: None)
+    search.finalists()
+    assert {early.candidate.config.local_epochs for early in search.early.values()} == {1, 2}
+    assert all(0.2 <= early.rounds / early.candidate.rounds <= 0.45 for early in search.early.values())
 
 
 def test_hours_that_no_round_fits_are_refused(sites):

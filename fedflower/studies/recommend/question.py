@@ -57,7 +57,7 @@ class Candidate:
     def early_rounds(self) -> int:
         """About a third, and evaluated. A private run's noise is made for its length, so it cannot be extended."""
         third = self.config.eval_every * max(1, round(self.rounds / self.config.eval_every / 3))
-        return third if self.config.dp_level == "none" and self.rounds > 3 else self.rounds
+        return third if self.config.dp_level == "none" else self.rounds
 
 
 @dataclass(frozen=True)

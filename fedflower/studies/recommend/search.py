@@ -14,6 +14,9 @@ EXTENDED, FINALISTS = 4, 2
 TIE = 0.005
 """Within this much of the best validation score, the faster candidate wins or, without links, the leaner one."""
 
+_LEAST_ROUNDS = 3
+"""A shorter candidate cannot stop after a third, so it would beat the others' thirds with more training."""
+
 MODES: list[Settings] = [{"strategy": FedAvg.name, "fraction-train": share} for share in (1.0, 0.5, 0.25)]
 MODES += [{"strategy": Gossip.name, "topology": graph} for graph in ("exp", "ring")]
 _CODECS: list[Settings] = [
@@ -66,9 +69,12 @@ class Search:
         self.question, self.trials, self.say = question, trials, say
         self.early: dict[str, Result] = {}
         self.full: dict[str, Result] = {}
+        self._least_rounds = _LEAST_ROUNDS
 
     def finalists(self) -> list[Result]:
-        self._try(starting_point(self.question).changes)
+        start = starting_point(self.question)
+        self._least_rounds = min(_LEAST_ROUNDS, start.rounds)
+        self._try(start.changes)
         while len(self.early) < self.question.trials:
             tried = len(self.early)
             for axis in self._axes():
@@ -102,6 +108,8 @@ class Search:
         try:
             candidate = self.question.candidate(self.question.free(changes))
         except InputError:  # it does not fit the hours, or the user's other settings
+            return
+        if candidate.rounds < self._least_rounds:
             return
         if (identity := identity_of(candidate.config)) not in self.early and len(self.early) < self.question.trials:
             stage = f"Trial {len(self.early) + 1} of up to {self.question.trials}"
