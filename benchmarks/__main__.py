@@ -103,8 +103,8 @@ def cnn(base: Config, options: Options) -> None:
 
 
 def cohort(base: Config, options: Options) -> None:
-    """Operators per client and step, over an epoch of ten batches."""
-    config = base.replace(batch_size=10, local_epochs=1)
+    """Operators per client and step, at batch 10."""
+    config = base.replace(batch_size=10)
     alone, together = (operators.per_client_and_step(config.replace(cohort_size=size)) for size in (1, 32))
     for kind, one, many in zip(("operators", "without views"), alone, together, strict=True):
         print(f"  {kind:<26}{one:8.1f} alone, {many:.1f} in a cohort of 32: {one / many:.1f}x fewer")
@@ -159,7 +159,7 @@ def start(base: Config, options: Options) -> None:
         num_clients=500, clients_per_round=2, samples_per_client=10, local_epochs=1, num_server_rounds=2
     )
     configs = {model: config.replace(model=model) for model in ("resnet18-gn", "cnn")}
-    for label, each in (configs | {"the default run": Config(num_server_rounds=2)}).items():
+    for label, each in (configs | {"the default run": Config().replace(num_server_rounds=2)}).items():
         times = defaultdict(list)
         for _ in range(1 + options.turns):  # the first turn warms the caches
             for name, checkout in options.checkouts.items():
