@@ -106,14 +106,14 @@ def test_it_goes_on_where_it_stopped_and_refuses_another_question(flower, sites,
     [
         (FREE, {"compression": "none", "fraction-train": 1.0}),
         ("server,1000,1000,0,\ndefault,0.05,100,0,1000\n", {"compression": "top-k"}),
-        (FREE + "north,100,100,0,7\n", {"local-steps": 6}),
+        (FREE + "north,100,100,0,10\n", {"local-steps": 6}),
     ],
     ids=["free", "thin uplinks", "slow site"],
 )
 def test_the_links_shape_a_candidate_that_fits_the_hours(sites, rows, expected):
     candidate = starting_point(asked(sites, rows, hours=12 / 3600, passes=10.0))
     assert expected.items() <= candidate.config.to_dict().items()
-    assert candidate.seconds <= 12
+    assert candidate.seconds <= 12 and candidate.rounds >= 3
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,7 @@ def starting_point(question: Question) -> Candidate:
             break
     if not found:
         raise InputError(f"No candidate can run: {refusals[-1]}.")
+    found = [candidate for candidate in found if candidate.rounds >= _LEAST_ROUNDS] or found
     return next(candidate for candidate in found if candidate.images >= max(each.images for each in found) / 2)
 
 
