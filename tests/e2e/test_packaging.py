@@ -34,7 +34,7 @@ def test_the_wheel_holds_one_package_that_does_the_main_job(tmp_path):
 
 
 def test_the_readmes_tour_works(tmp_path):
-    tour = re.search(r"## A tour.*?```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    tour = re.search(r"In the rest of the tour.*?```bash\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     write_images(tmp_path / "photos", {"cat": 20, "dog": 20}, 40)
     commands = [shlex.split(line, comments=True) for line in tour.splitlines()]
     assert len(commands) > 5

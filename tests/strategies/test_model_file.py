@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import xxhash
 
 from fedflower.strategies import DamagedStoreError, Layout, ModelFile, ModelStore, model_file
 from fedflower.strategies.consensus import Consensus
@@ -88,6 +89,21 @@ def test_a_restored_store_keeps_all_its_files_and_misses_a_lost_one(tmp_path):
     next(tmp_path.glob("*.2.bin")).unlink()
     with pytest.raises(DamagedStoreError):
         store.restore(description)
+
+
+@pytest.mark.parametrize("has_own_files", [False, True])
+def test_both_stored_layouts_open_at_the_real_limit(tmp_path, monkeypatch, has_own_files):
+    """The bytes are written here by hand, since stored checkpoints depend on the limit and on the files' names."""
+    monkeypatch.undo()
+    rows = [np.full(2**19, row, "<f4") for row in range(3)]
+    for name, row in zip(["round-1.bin", "round-1.1.bin", "round-1.2.bin"], rows, strict=True):
+        with open(tmp_path / (name if has_own_files else "round-1.bin"), "ab") as file:
+            file.write(row.tobytes())
+    checksums = [xxhash.xxh3_64_hexdigest(row.tobytes()) for row in rows]
+    store = ModelStore(tmp_path)
+    store.restore({"file": "round-1.bin", "layout": Layout.of({"w": rows[0]}).to_json(), "checksums": checksums})
+    store.prune()
+    assert [store.current.read(row)["w"][-1] for row in range(3)] == [0, 1, 2]
 
 
 def test_an_earlier_releases_single_file_still_opens(tmp_path):
