@@ -40,6 +40,8 @@ def test_the_readmes_tour_works(tmp_path):
     assert len(commands) > 5
     for program, *arguments in filter(None, commands):
         assert program == "fedflower"
+        if arguments == ["doctor"]:  # it has tests of its own
+            continue
         # The tests of studies run these for real, at a smaller size.
         done = fedflower(*arguments, *(["--dry-run"] if arguments[0] == "compare" else []), cwd=tmp_path)
         assert done.returncode == 0, f"{arguments}: {done.stderr}"
