@@ -3,6 +3,7 @@
 The processor time of a training step with and without `dp-level = image`, on one core, in batches of 32.
 """
 
+import copy
 import time
 
 import numpy as np
@@ -22,7 +23,7 @@ CASES = {
 def seconds_per_step(settings: dict, steps: int) -> float:
     experiment = prepare(**settings, batch_size=BATCH, local_steps=steps)
     worker = Worker(experiment.config, experiment.network, experiment.inputs.dataset, (0.5,) * 3, (0.5,) * 3)
-    start, times = {"weights": experiment.network.flat.numpy().copy()}, []
+    start, times = copy.deepcopy(experiment.network.arrays()), []
     for _ in range(1 + REPEATS):
         began = time.process_time()
         worker.train(Task(0, 1, np.arange(20 * BATCH), start, {}, noise_multiplier=1.0))
