@@ -15,9 +15,9 @@ import numpy as np
 SITES = ["alder", "birch", "cedar", "elm", "fir", "hazel", "larch", "maple", "oak", "pine", "rowan", "yew"]
 
 
-def cut_sites(dataset: str, out: Path, images: int) -> None:
+def cut_sites(dataset: str, out: Path, images: int, seed: int) -> None:
     train = datasets.load_dataset(dataset, split="train").cast_column("img", datasets.Image(decode=False))
-    labels, classes, rng = np.array(train["label"]), train.features["label"].names, np.random.default_rng(0)
+    labels, classes, rng = np.array(train["label"]), train.features["label"].names, np.random.default_rng(seed)
     prior, weights = np.geomspace(1, 0.1, len(classes)), rng.permutation(np.geomspace(1, 8, len(SITES)))
     for label, name in enumerate(classes):
         rows = np.flatnonzero(labels == label)[: round(images * prior[label] / prior.sum())]
@@ -33,4 +33,5 @@ if __name__ == "__main__":
     parser.add_argument("dataset")
     parser.add_argument("out", type=Path)
     parser.add_argument("--images", type=int, default=6000)
+    parser.add_argument("--seed", type=int, default=0)
     cut_sites(**vars(parser.parse_args()))

@@ -142,6 +142,18 @@ def test_every_trial_gets_about_a_third_of_its_training(sites):
     assert all(0.2 <= early.rounds / early.candidate.rounds <= 0.45 for early in search.early.values())
 
 
+def test_local_work_that_starts_slowly_still_gets_its_full_length(sites):
+    class LateBloomer:
+        def try_out(self, candidate, rounds, label):
+            has_one_epoch = candidate.config.local_epochs == 1 and not candidate.config.local_steps
+            score = (0.6 if rounds == candidate.rounds else 0.2) if has_one_epoch else 0.4
+            score -= 0.3 * bool(candidate.config.local_steps)
+            return SimpleNamespace(candidate=candidate, score=score, cost=candidate.rounds)
+
+    finalists = Search(asked(sites, passes=6.0, trials=18), LateBloomer(), lambda text: None).finalists()
+    assert [finalist.score for finalist in finalists] == [0.6, 0.6]
+
+
 def test_hours_that_no_round_fits_are_refused(sites):
     with pytest.raises(InputError, match="not one round fits"):
         starting_point(asked(sites, hours=1e-7))

@@ -1,6 +1,7 @@
 """The search. It changes one thing at a time on short runs, and takes the best few to their full length."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
@@ -65,6 +66,16 @@ def _equal_work(question: Question) -> Settings:
     return {} if "local-epochs" in question.given else {"local-steps": max(1, steps)}
 
 
+def _varied(ranked: list[Result]) -> list[Result]:
+    """Short trials misjudge local work, which bends the curve. So one amount of it leads in at most half the places."""
+    seen, leading, others = Counter[tuple[int, int]](), list[Result](), list[Result]()
+    for result in ranked:
+        work = result.candidate.config.local_epochs, result.candidate.config.local_steps
+        seen[work] += 1
+        (leading if seen[work] <= EXTENDED // 2 else others).append(result)
+    return leading + others
+
+
 class Search:
     def __init__(self, question: Question, trials: Trials, say: Callable[[str], None]) -> None:
         self.question, self.trials, self.say = question, trials, say
@@ -84,7 +95,7 @@ class Search:
                     self._try({**leader, **change})
             if len(self.early) == tried:
                 break
-        for early in self._ranked(list(self.early.values()))[:EXTENDED]:
+        for early in _varied(self._ranked(list(self.early.values())))[:EXTENDED]:
             self.full[early.candidate.name] = self._run("Full length", early.candidate, early.candidate.rounds)
         if not (ranked := self._ranked(list(self.full.values()))):
             raise RunError("Training diverged with every candidate. Give a lower learning-rate with --set.")
