@@ -97,7 +97,7 @@ def test_a_rule_that_claims_privacy_finds_no_images():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"model": "resnet18", "input-size": 32}, "BatchNorm.*train-only = head"),
+        ({"model": "resnet18", "pretrained": False, "input-size": 32}, "BatchNorm.*train-only = head"),
         *(({"local-rule": rule}, "outside the private step") for rule in ("moon", "fedala", "sam", "ditto")),
         ({"loss": "balanced"}, "counts a client's labels"),
         ({"dp-level": "client", "strategy": "gossip", "topology": "ring"}, "trusted server"),
