@@ -50,7 +50,7 @@ def test_a_model_that_only_guesses_the_commonest_class_is_said_to(flower, tmp_pa
     settings = SMALL | {"dataset": write_images(tmp_path / "noise", counts, 8), "samples-per-client": 0}
     run, summary = run_one(flower, tmp_path, settings | {"partition": "iid", "fraction-train": 1.0})
     assert run.accuracy()["final"] == run.metrics[-1]["majority_accuracy"] == 0.9
-    assert "no better than always guessing the commonest class, which scores 90.0%" in summary
+    assert "no better than always guessing the commonest class, which scores 50.0% by balanced accuracy" in summary
 
 
 def test_a_personalised_model_is_scored_on_its_own_sites_test_images(flower, tmp_path):
