@@ -96,7 +96,7 @@ def kill_tree(process: subprocess.Popen) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             member.kill()
     process.wait()
-    # A dying process may still hold its port.
+    # A dying process may still hold its port, or a folder's lock.
     deadline = time.monotonic() + 10
     while any(map(_is_alive, frozen)) and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -104,7 +104,8 @@ def kill_tree(process: subprocess.Popen) -> None:
 
 def _is_alive(process: psutil.Process) -> bool:
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        # A process shows as a zombie once its first thread has ended, while the others still hold its files.
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.NoSuchProcess:
         return False
 
