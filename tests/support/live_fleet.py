@@ -20,6 +20,7 @@ from fedflower.fleet.control import connect
 from fedflower.fleet.services import NO_TELEMETRY, Service, superlink_service, supernode_service
 from fedflower.fleet.spec import LOOPBACK
 from fedflower.fleet.stored import StoredFleet
+from tests.support.real_flower import alive
 from tests.support.relay import Relay
 
 BIN_DIR = Path(sys.executable).parent
@@ -98,16 +99,8 @@ def kill_tree(process: subprocess.Popen) -> None:
     process.wait()
     # A dying process may still hold its port, or a folder's lock.
     deadline = time.monotonic() + 10
-    while any(map(_is_alive, frozen)) and time.monotonic() < deadline:
+    while alive(frozen) and time.monotonic() < deadline:
         time.sleep(0.02)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        # A process shows as a zombie once its first thread has ended, while the others still hold its files.
-        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
-    except psutil.NoSuchProcess:
-        return False
 
 
 def _is_listening(port: int) -> bool:

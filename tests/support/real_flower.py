@@ -79,7 +79,8 @@ def alive(processes):
     living = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            # A process shows as a zombie once its first thread has ended, while the others still hold its files.
+            if process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
                 living.append(process)
     return living
 
