@@ -35,6 +35,7 @@ SWEEP_SIZES = {
     "cpu-baselines-tuning": 48,
     "cpu-compression": 18,
     "cpu-privacy": 12,
+    "cpu-resnet50-weights": 2,
     "cpu-robustness": 27,
     "digits-outliers": 45,
     "cpu-bandwidth": 27,
