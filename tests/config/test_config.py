@@ -42,6 +42,7 @@ SWEEP_SIZES = {
     "cpu-collapse": 12,
     "cpu-participation": 12,
     "cpu-transformers": 4,
+    "cpu-transformers-tuning": 8,
     "modes-bandwidth": 3 * 6 * 9,
     "modes-batch-size-fedavg": 24,
     "modes-batch-size-gossip": 24,
