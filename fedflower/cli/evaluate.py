@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedflower.base.errors import InputError
-from fedflower.base.text import printable
+from fedflower.base.text import counted, printable
 from fedflower.cli.options import BestOption, DatasetOption, JsonOption, ReadingOption, RunArgument
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def _print_evaluation(evaluation: "Evaluation") -> None:
         return table
 
     console = Console(markup=False, highlight=False, emoji=False)
-    scored = f"{len(evaluation.labels):,} images of {printable(evaluation.dataset)}"
+    scored = f"{counted(len(evaluation.labels), 'image')} of {printable(evaluation.dataset)}"
     console.print(f"Accuracy {evaluation.accuracy:.2%} and loss {evaluation.loss:.4f}, on {scored}.", soft_wrap=True)
     tally = evaluation.tally
     console.print(f"Balanced accuracy {tally.balanced_accuracy:.2%} and macro F1 {tally.macro_f1:.2%}.")

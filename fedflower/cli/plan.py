@@ -29,6 +29,7 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
     inputs = local_inputs(load_config(config, settings))
 
     from fedflower.base.machine import available_memory, in_bytes, in_time
+    from fedflower.base.text import counted
     from fedflower.experiment import planning
 
     loaded = inputs.config
@@ -44,7 +45,7 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
         "Disk": f"up to {in_bytes(planning.disk_bytes(experiment))}, of {in_bytes(planning.free_disk(folder))} free",
         "Traffic": f"{in_bytes(traffic)} a round ({in_bytes(per_client)} per client), "
         f"{in_bytes(traffic * rounds)} in all" + (", before compression" if experiment.is_compressed else ""),
-        "Time": f"about {in_time(seconds / rounds)} a round, {in_time(seconds)} for {rounds} rounds",
+        "Time": f"about {in_time(seconds / rounds)} a round, {in_time(seconds)} for {counted(rounds, 'round')}",
     }
     rows |= _on_the_links(experiment) | _privacy(experiment)
     print("\n".join(f"{name:<9}{text}" for name, text in rows.items()))

@@ -87,7 +87,7 @@ def explain_stop(error: BaseException, folder: Path) -> tuple[str, str]:
 
 
 def conclude(run: Run, seconds: float) -> list[str]:
-    lines = [f"Finished {len(run.metrics)} rounds in {machine.in_time(seconds)}."]
+    lines = [f"Finished {counted(len(run.metrics), 'round')} in {machine.in_time(seconds)}."]
     if early := run.info.get("ended_early"):
         lines.append(early["reason"])
     labels = {"test_accuracy": "Test accuracy", "personalised_accuracy": "Personalised accuracy"}

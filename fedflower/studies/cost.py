@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedflower.base.errors import InputError
 from fedflower.base.machine import in_bytes, in_time
+from fedflower.base.text import counted
 from fedflower.config import Config, keys_where
 from fedflower.experiment import planning
 from fedflower.experiment.preparation import Experiment
@@ -25,7 +26,7 @@ class StudyCost:
 
     def describe(self) -> str:
         return (
-            f"about {in_time(self.seconds)} on {self.placement.workers} workers, "
+            f"about {in_time(self.seconds)} on {counted(self.placement.workers, 'worker')}, "
             f"{in_bytes(self.placement.memory_bytes)} of memory and up to {in_bytes(self.disk_bytes)} of disk"
         )
 
