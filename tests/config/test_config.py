@@ -39,6 +39,7 @@ SWEEP_SIZES = {
     "cpu-robustness": 27,
     "digits-outliers": 45,
     "cpu-bandwidth": 27,
+    "cpu-bandwidth-long": 18,
     "cpu-collapse": 12,
     "cpu-participation": 12,
     "cpu-transformers": 4,
