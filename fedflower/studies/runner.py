@@ -37,7 +37,9 @@ def run_part(
     pending, rounds_done, failures = take_stock(share, folder)
     finished = len(share.runs) - len(pending) - len(failures)
     title = study.title + f", {part}" * (part.count > 1)
-    _say(f"{title}: {counted(len(share.runs), 'run')}, {finished} finished, {len(rounds_done)} to resume.", *study.notes)
+    _say(
+        f"{title}: {counted(len(share.runs), 'run')}, {finished} finished, {len(rounds_done)} to resume.", *study.notes
+    )
     cost = estimate(pending, rounds_done, any_must_run=part.count == 1) if pending else None
     if cost:
         failures |= cost.refusals
