@@ -87,7 +87,8 @@ def topology(
         print(json.dumps({**facts, **collapse, "notes": graph.notes, "nodes": graph.node_names}, indent=2))
         return
     for key, value in facts.items():
-        print(f"{key:<24}{value:.8g}" if isinstance(value, float) else f"{key:<24}{value}")
+        shown = "none" if value is None else f"{value:.8g}" if isinstance(value, float) else value
+        print(f"{key:<24}{shown}")
     if not is_kind:
         print(f"{'nodes, from client 0':<24}{', '.join(graph.node_names[:8])}{', ...' * (graph.num_clients > 8)}")
     for note in graph.notes:

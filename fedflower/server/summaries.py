@@ -92,10 +92,8 @@ def conclude(run: Run, seconds: float) -> list[str]:
         lines.append(early["reason"])
     labels = {"test_accuracy": "Test accuracy", "personalised_accuracy": "Personalised accuracy"}
     for name, label in ({run.metric: "Balanced accuracy"} | labels).items():
-        if found := run.accuracy(name):
-            lines.append(
-                f"{label} {found['final']:.1%} (best {found['best']:.1%}, last ten rounds {found['last10']:.1%})."
-            )
+        if run.curve(name):
+            lines.append(f"{label} {_final_and_steadier_scores(run, name)}.")
     if (selected := run.accuracy(run.metric).get("selected")) is not None:
         lines.append(
             f"Validation chose round {run.best_round} for best.safetensors, whose test score is {selected:.1%}."
@@ -118,3 +116,14 @@ def conclude(run: Run, seconds: float) -> list[str]:
         except Exception as error:  # the training is done and stored, whatever happens to its pictures
             lines.append(f"The report could not be written ({error}). Try `fedflower report`.")
     return lines
+
+
+def _final_and_steadier_scores(run: Run, name: str) -> str:
+    """A single evaluation must not pass for a best or a mean."""
+    found, rounds = run.accuracy(name), run.curve(name)
+    recent = sum(number > max(rounds) - 10 for number in rounds)
+    others = [f"best {found['best']:.1%}"] if len(rounds) > 1 else []
+    if recent > 1:
+        span = "ten rounds" if recent == 10 else f"{recent} evaluations"
+        others.append(f"last {span} {found['last10']:.1%}")
+    return f"{found['final']:.1%}" + (f" ({', '.join(others)})" if others else "")
