@@ -205,7 +205,7 @@ class Answer:
         best_by_mode: dict[str, float] = {}
         for result in max(bucket(self.tried, _apart_from_the_mode), key=len):
             traits = result.candidate.config.traits
-            count = result.candidate.config.deciding_settings().get("clients-per-round")
+            count = int(result.candidate.config.deciding_settings().get("clients-per-round", 0))
             mode = "gossip" if traits.uses_graph else f"{counted(count, 'site')} a round" if count else traits.label
             if result.score is not None and result.metric != "loss":
                 best_by_mode[mode] = max(result.score, best_by_mode.get(mode, 0))
