@@ -110,10 +110,15 @@ class Run:
         curve = self.curve(name)
         if not curve:
             return {}
-        last_round = max(curve)
-        recent = [value for number, value in curve.items() if number > last_round - 10]
-        found = {"final": curve[last_round], "best": max(curve.values()), "last10": sum(recent) / len(recent)}
+        recent = in_last_ten_rounds(curve)
+        found = {"final": curve[max(curve)], "best": max(curve.values()), "last10": sum(recent) / len(recent)}
         return found | ({"selected": curve[self.best_round]} if self.best_round in curve else {})
+
+
+def in_last_ten_rounds(curve: dict[int, float]) -> list[float]:
+    """The scores that `last10` averages. There are fewer than ten where not every round was evaluated."""
+    last_round = max(curve)
+    return [value for number, value in curve.items() if number > last_round - 10]
 
 
 def load_run(folder: str | Path) -> Run:

@@ -14,7 +14,7 @@ from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.events import TrainingBegan, emit, note
 from fedflower.report.warnings import run_warnings
 from fedflower.runs.checkpoint import Checkpoint
-from fedflower.runs.reader import Run
+from fedflower.runs.reader import Run, in_last_ten_rounds
 from fedflower.server.hosted_fleet import HostError
 from fedflower.server.roster import Roster
 from fedflower.strategies import DROPPED_OUT, QuorumError
@@ -120,9 +120,9 @@ def conclude(run: Run, seconds: float) -> list[str]:
 
 def _final_and_steadier_scores(run: Run, name: str) -> str:
     """A single evaluation must not pass for a best or a mean."""
-    found, rounds = run.accuracy(name), run.curve(name)
-    recent = sum(number > max(rounds) - 10 for number in rounds)
-    others = [f"best {found['best']:.1%}"] if len(rounds) > 1 else []
+    found, curve = run.accuracy(name), run.curve(name)
+    recent = len(in_last_ten_rounds(curve))
+    others = [f"best {found['best']:.1%}"] if len(curve) > 1 else []
     if recent > 1:
         span = "ten rounds" if recent == 10 else f"{recent} evaluations"
         others.append(f"last {span} {found['last10']:.1%}")
