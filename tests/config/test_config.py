@@ -42,7 +42,7 @@ SWEEP_SIZES = {
     "cpu-bandwidth-long": 18,
     "cpu-collapse": 12,
     "cpu-participation": 12,
-    "cpu-transformers": 4,
+    "cpu-transformers": 6,
     "cpu-transformers-tuning": 8,
     "modes-bandwidth": 3 * 6 * 9,
     "modes-batch-size-fedavg": 24,
