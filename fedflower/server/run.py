@@ -152,7 +152,7 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
         raise
     if not config.keep_checkpoint:
         shutil.rmtree(checkpoint_folder(folder))
-    return conclude(load_run(folder), time.perf_counter() - began)
+    return conclude(load_run(folder), time.perf_counter() - began, resumed_after=checkpoint.round)
 
 
 def _rounds(grid: Grid, run: RunContext, arrays: ArrayRecord, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -86,7 +86,9 @@ def explain_stop(error: BaseException, folder: Path) -> tuple[str, str]:
     return "stopped", "Stopped on request."
 
 
-def conclude(run: Run, seconds: float) -> list[str]:
+def conclude(run: Run, seconds: float, resumed_after: int = 0) -> list[str]:
+    """`seconds` is the time of the rounds after `resumed_after`. The earlier ones have theirs in the metrics."""
+    seconds += sum(took for number, took in run.curve("seconds").items() if number <= resumed_after)
     lines = [f"Finished {counted(len(run.metrics), 'round')} in {machine.in_time(seconds)}."]
     if early := run.info.get("ended_early"):
         lines.append(early["reason"])

@@ -23,3 +23,8 @@ from tests.support.made_up_runs import write_run
 )
 def test_a_mean_says_how_many_evaluations_it_rests_on(tmp_path, accuracies, expected):
     assert conclude(write_run(tmp_path / "run", accuracies, report=False), 3)[:2] == expected
+
+
+def test_the_time_of_a_resumed_run_covers_all_its_rounds(tmp_path):
+    run = write_run(tmp_path / "run", [0.5] * 12, metrics={"seconds": 60.0}, report=False)
+    assert conclude(run, 120, resumed_after=10)[0] == "Finished 12 rounds in 12 min."
