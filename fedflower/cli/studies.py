@@ -99,7 +99,7 @@ def stability(
             [found.label, f"{found.client_distance[-1]:.3g}", f"{found.largest_loss_change[-1]:.3g}"]
             for found in study.write_results(folder)
         ]
-        _print_table(["After the last round", "Distance", "Largest loss change"], rows)
+        _print_table(["After the last round", "Client distance", "Largest loss change"], rows)
         print(f"Report: {write_report([folder])}")
 
 
