@@ -12,7 +12,7 @@ def doctor(
 ) -> None:
     """Check what this machine can do: its versions, its GPU, the GPU's agreement with the CPU, and its speed.
 
-    It trains on the embedded digits for a minute or two. The exit status is 1 if a check fails.
+    It trains on the embedded digits for a few minutes. The exit status is 1 if a check fails.
 
     \b
     Example:

@@ -21,12 +21,14 @@ from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
 from fedflower.experiment.worker import Worker
 from fedflower.launch.runner import run_one
-from fedflower.models.names import BUILT_IN
+from fedflower.models.names import BUILT_IN, timm_name
 from fedflower.runs.reader import load_run
 from fedflower.training.device import free_memory, gpu_names, set_up_process, training_device, why_no_gpu
 
 _RECIPE = {"strategy": "gossip", "samples-per-client": 100, "batch-size": 40, "pretrained": False, "report": False}
 _CLIENTS = {"cuda": 100, "cpu": 4}
+# At 224 pixels, a core trains only a few images a second.
+_TIMM_ON_A_CPU = {"samples-per-client": 16, "batch-size": 8, "local-epochs": 1, "eval-samples": 50}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ def findings(models: Sequence[str]) -> Iterator[Finding]:
     device = training_device(Config()).type
     for model in models:
         size = {"input-size": 32} if model in BUILT_IN else {}
-        config = Config.parse(_RECIPE | size | {"model": model, "num-clients": _CLIENTS[device]})
+        work = _TIMM_ON_A_CPU if device == "cpu" and timm_name(model) else {}
+        config = Config.parse(_RECIPE | size | work | {"model": model, "num-clients": _CLIENTS[device]})
         try:
             yield from _trials(config, device)
         except InputError:
@@ -106,6 +109,8 @@ def _through_flower(config: Config) -> Finding:
             run_one(config, quiet=True)
         except (InputError, RunError) as error:
             return Finding("Flower", str(error), False)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt from None  # without the advice to resume, since the folder goes
         run = load_run(config.output_dir)
         last, size = run.metrics[-1], run.info["cohort_size"]
     hosting = counted(run.info["hardware"]["workers"], "worker") + (f" in cohorts of {size}" if size > 1 else "")

@@ -1,12 +1,14 @@
 """`fedflower doctor`."""
 
+import subprocess
+
 import pytest
 from typer.testing import CliRunner
 
 from fedflower.cli import app
 from fedflower.launch import checkup
 from fedflower.training.cohort_optimizer import CohortOptimizer
-from tests.support.real_flower import environment, fedflower
+from tests.support.real_flower import FEDFLOWER, environment, fedflower, wait_for
 
 
 def test_a_wrong_cohort_and_an_unusable_gpu_fail_the_check(monkeypatch):
@@ -29,4 +31,21 @@ def test_a_sound_machine_passes_and_nothing_is_left_behind(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ok     cnn: a cohort of 4 differs" in done.stdout
     assert "ok     Flower: 4 of 4 gossiping cnn clients trained 2,000 images" in done.stdout  # 5 epochs of 100 each
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_timm_model_gets_little_work_on_a_cpu(tmp_path):
+    done = fedflower("doctor", "--model", "test_vit", cwd=tmp_path, env=environment(CUDA_VISIBLE_DEVICES=""))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "4 of 4 gossiping test_vit clients trained 64 images" in done.stdout  # one epoch of 16 each
+
+
+@pytest.mark.slow
+def test_a_stopped_check_does_not_offer_to_resume_its_deleted_folder(tmp_path):
+    command = [*FEDFLOWER, "doctor", "--model", "cnn"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as doctor:
+        wait_for(lambda: list(tmp_path.glob("doctor-*/run/run.json")))
+        doctor.terminate()
+        assert doctor.communicate(timeout=120)[1].strip() == "Stopped."
     assert not list(tmp_path.iterdir())
