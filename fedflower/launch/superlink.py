@@ -65,8 +65,8 @@ def simulation_runtime(libraries: Sequence[str] = ()) -> Iterator[Connection]:
     environment["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     environment.pop(fork_request.SOCKET_VARIABLE, None)
     command = [sys.executable, "-P", "-m", "fedflower.launch.runtime", str(scratch / REQUEST_FILE), *libraries]
-    with _supervised(command, scratch, environment, subprocess.PIPE) as process:
-        yield Connection("runtime", environment, scratch, runtime_output=process.stdout)
+    with _supervised_output(command, scratch, environment) as output:
+        yield Connection("runtime", environment, scratch, runtime_output=output)
 
 
 @contextmanager
@@ -89,27 +89,37 @@ def private_superlink() -> Iterator[Connection]:
 
 
 @contextmanager
+def _supervised_output(command: list[str], scratch: Path, environment: dict[str, str]) -> Iterator[IO[str]]:
+    read_end, write_end = os.pipe()
+    # The supervisor holds the read end too. Otherwise, if we were killed, the run would fail on a broken pipe.
+    with (
+        open(read_end, encoding="utf-8", errors="replace") as output,
+        open(write_end, "wb") as our_copy,
+        _supervised(command, scratch, environment, write_end, keep_open=[read_end]),
+    ):
+        our_copy.close()  # so that the output ends if the supervisor dies
+        yield output
+
+
+@contextmanager
 def _supervised(
-    command: list[str], scratch: Path, environment: dict[str, str], output: int
-) -> Iterator["subprocess.Popen[str]"]:
+    command: list[str], scratch: Path, environment: dict[str, str], output: int, keep_open: Sequence[int] = ()
+) -> Iterator[None]:
     process = subprocess.Popen(
         [sys.executable, "-P", supervisor.__file__, str(scratch), *command],
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
         env=environment,
         start_new_session=True,
+        pass_fds=keep_open,
     )
     assert process.stdin is not None
     try:
-        yield process
+        yield
     finally:
         process.stdin.close()
         process.wait()
-        if process.stdout:
-            process.stdout.close()
 
 
 def _new_scratch() -> Path:
