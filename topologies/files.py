@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from fedflower.base.tables import Row, TableError, table_text
+from fedflower.base.text import first_few
 
 from .checks import MAX_EDGES, MAX_NODES, TopologyError, check_edge_count, check_size
 from .edge_lists import EdgeList
@@ -57,7 +58,7 @@ def _read(file: Path, request: Request) -> Topology:
     topology = read(decoded.text, request)
     if decoded.is_unicode:
         return topology
-    names = ", ".join([repr(name) for name in topology.node_names if not name.isascii()][:5])
+    names = first_few((repr(name) for name in topology.node_names if not name.isascii()), 5)
     remedy = f", which gives the nodes {names}. If they are garbled, save it as UTF-8" if names else ""
     return topology.with_notes(f"The file is read as {decoded.encoding}{remedy}.")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fedflower.base.tables import Row
+from fedflower.base.text import first_few
 
 from .cells import is_word, number, whole_number
 from .checks import TopologyError
@@ -29,9 +30,8 @@ def shown(row: Row) -> str:
 
 def lines_of(rows: Sequence[Row]) -> str:
     """The subject and verb of a note."""
-    more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
-    numbers = ", ".join(str(row.line) for row in rows[:5])
-    return f"Line {numbers} is" if len(rows) == 1 else f"Lines {numbers}{more} are"
+    numbers = first_few((row.line for row in rows), 5)
+    return f"Line {numbers} is" if len(rows) == 1 else f"Lines {numbers} are"
 
 
 def without_comments(rows: Sequence[Row]) -> tuple[list[Row], list[str]]:

@@ -1,5 +1,6 @@
 """Text that people wrote, and text for people to read."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _MAX_NAME_LENGTH = 24
@@ -40,6 +41,12 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def first_few(items: Iterable[object], limit: int = 10, separator: str = ", ") -> str:
+    """The items as "a, b, c and 4 more", of which at most `limit` are named."""
+    texts = list(map(str, items))
+    return separator.join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
 
 
 def shorten(name: str) -> str:

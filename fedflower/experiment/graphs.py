@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.base.plugins import is_plugin, load_object
+from fedflower.base.text import first_few
 from fedflower.config import Config
 from fedflower.data.names import fold
 from fedflower.topologies import KINDS, Topology, TopologyError, build, from_graph, from_text, read_topology, to_text
@@ -94,8 +95,7 @@ def _match_keys(names: Sequence[str], what: str) -> dict[str, int]:
 
 
 def _listed(opening: str, names: Sequence[str]) -> str:
-    more = f", or {len(names) - 5} more" if len(names) > 5 else ""
-    return f" {opening} {' or '.join(map(repr, names[:5]))}{more}." if names else ""
+    return f" {opening} {first_few(map(repr, names), 5)}." if names else ""
 
 
 def _named(config: Config) -> Topology:

@@ -1,6 +1,6 @@
 import pytest
 
-from fedflower.base.text import decode, decode_text
+from fedflower.base.text import decode, decode_text, first_few
 
 
 def table(*classes):
@@ -54,3 +54,9 @@ def test_a_code_page_replaces_only_an_estimate():
     assert decode("犬,猫".encode("shift_jis"), "shift_jis") == ("犬,猫", "shift_jis")
     assert decode("犬,猫".encode(), "shift_jis").text == "犬,猫"
     assert not decode(table("кошка").encode("cp1251"), "utf-8").is_unicode
+
+
+def test_a_long_list_names_its_first_few():
+    assert first_few([]) == ""
+    assert first_few("abc", 3) == "a, b, c"
+    assert first_few(range(1502), 2, "; ") == "0; 1 and 1,500 more"

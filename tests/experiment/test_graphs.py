@@ -186,7 +186,7 @@ def test_given_weights_follow_their_nodes(graph):
     ("content", "names", "message"),
     [
         (STAR, ["east", "nort", "west"], r"No client is called 'north'\. Did you mean 'nort'.*no node for 'nort'"),
-        (STAR, ["a", "b", "c"], "'west' or 'east' or 'north'.*no node for 'a'"),
+        (STAR, ["a", "b", "c"], "'west', 'east', 'north'.*no node for 'a'"),
         (STAR, ["east", "north", "south", "west"], "no node for 'south'"),
         (STAR, ["east", "East", "west"], "look alike"),
         ("1,2\n2,3\n", ["1", "2", "5"], "called '3'.*no node for '5'"),
