@@ -1,5 +1,9 @@
 """Settings under which a guarantee would not hold."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.config.keys.data import AUTO_RANGE
@@ -32,4 +36,18 @@ def check_scaling(config: Config, dataset: Dataset) -> None:
         raise InputError(
             f"pixel-range = auto is measured on the images, which dp-level = {config.dp_level} does not cover. "
             "Set it to the values for black and white, as LOW,HIGH."
+        )
+
+
+def most_copies(rows: Sequence[np.ndarray]) -> int:
+    """How often the image that is dealt most often is dealt."""
+    return int(np.bincount(np.concatenate(rows).astype(np.int64)).max(initial=1)) if rows else 1
+
+
+def check_copies(config: Config, rows: Sequence[np.ndarray]) -> None:
+    if config.dp_level != "none" and (copies := most_copies(rows)) > 1:
+        raise InputError(
+            f"The split deals some images up to {copies} times, and dp-level = {config.dp_level} would protect those "
+            "less than it says. Deal each once: leave samples-per-client out, and set dirichlet-disjoint = true or "
+            "partition = iid."
         )

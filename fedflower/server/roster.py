@@ -2,8 +2,10 @@
 
 import sys
 import time
+import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from flwr.serverapp import Grid
 
@@ -33,6 +35,7 @@ class Roster:
 
     def __init__(self, inputs: Inputs, shared_file: Path, classes: Sequence[str], fingerprints: dict[int, str]) -> None:
         self.config = inputs.config
+        self.run_id = str(inputs.stored_info["id"]) if inputs.stored_info else uuid.uuid4().hex
         self.classes = tuple(classes)
         self.fingerprints = dict(fingerprints)
         self.hosts: dict[int, int] = {}
@@ -49,6 +52,11 @@ class Roster:
         self._refusals: dict[int, str] = {}
         self._noted: set[str] = set()
         self._census: Census
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """For run.json: what the devices were told before there was one."""
+        return {"id": self.run_id}
 
     @property
     def simulation(self) -> NodeReport | None:
