@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -96,6 +96,11 @@ def split_rows(text: str, delimiter: str) -> Iterator[Row]:
         cells = [cell.strip() for cell in cells]
         if any(cells):
             yield Row(number, cells, marked)
+
+
+def column(rows: Sequence[Row], position: int) -> list[str]:
+    """The cells at one position, which are empty where a row is too short."""
+    return [row.cells[position] if position < len(row.cells) else "" for row in rows]
 
 
 def _quoted_cells(number: int, line: str, following: Iterator[str], delimiter: str) -> list[str]:

@@ -1,11 +1,12 @@
-"""Tells a label table's header and rows from its titles and comments."""
+"""The header and the rows of a label table, told from its titles and comments."""
 
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from fedflower.base.errors import InputError
-from fedflower.base.tables import Row, read_table
+from fedflower.base.headers import find_header, numbers_columns
+from fedflower.base.tables import Row, column, read_table
 from fedflower.data import names
 from fedflower.data.account import Account
 from fedflower.data.columns import Sheet
@@ -25,7 +26,7 @@ def read_sheet(
     has_suffixes = any(_names_image(row) for row in table.rows if _is_wide(row))
     rows = [row for row in table.rows if not _is_comment(row, has_suffixes, finder)]
     header, body = _take_header(file, rows, has_suffixes, finder)
-    titles = [cell.lstrip("# ") for cell in header.cells] if header and not _is_numbering(header) else []
+    titles = [cell.lstrip("# ") for cell in header.cells] if header and not numbers_columns(header) else []
     width = len((header or body[0]).cells)
     if titles and _has_row_names(body, width):
         titles, width = ["", *titles], width + 1
@@ -43,16 +44,12 @@ def read_sheet(
             if _is_usual(title):
                 raise InputError(f"{file} has two columns named {title!r}. Rename one.")
             title = f"{title} (column {position + 1})"
-        if not title and any(any(row.cells[position : position + 1]) for row in body):
+        if not title and any(column(body, position)):
             unnamed.append(title := f"column {position + 1}")
         if title:
             positions[title] = position
 
-    @cache
-    def values(column: str) -> list[str]:
-        position = positions[column]
-        return [row.cells[position] if position < len(row.cells) else "" for row in body]
-
+    values = cache(lambda title: column(body, positions[title]))
     account.rows += len(body)
     account.take(
         "table", f"{file.name} ({table.encoding}, {f'header on line {header.line}' if header else 'no header'})"
@@ -85,12 +82,6 @@ def _is_header(row: Row) -> bool:
     return all(names.usual_column(cells, usual) for usual in kinds) and not _names_image(row)
 
 
-def _is_numbering(row: Row) -> bool:
-    """The header 0,1,2 that pandas writes for columns without names."""
-    cells = row.cells[not row.cells[0] :]
-    return len(cells) > 1 and cells == list(map(str, range(len(cells))))
-
-
 def _is_comment(row: Row, has_suffixes: bool, finder: ImageFinder) -> bool:
     if not row.has_comment_mark or _is_header(row):
         return False
@@ -111,19 +102,18 @@ def _take_header(file: Path, rows: list[Row], has_suffixes: bool, finder: ImageF
     if not rows or (len(rows) == 1 and not _is_wide(rows[0])):
         raise InputError(f"{file} has no rows of a file and a label. Write lines such as photos/1.jpg,cat.")
     start = _first_image(rows, has_suffixes, finder)
-    above = [at for at in range(start) if _is_wide(rows[at]) or _is_title_of_column(rows[at])]
-    header = next((at for at in above if _is_header(rows[at])), None)
-    if header is None:
+    found = find_header(rows, _is_header, within=start)
+    if not found:
+        above = [at for at in range(start) if _is_wide(rows[at]) or _is_title_of_column(rows[at])]
         # A row whose image is missing still shows by its label, and must not pass for the header.
         while above and _continues_column(rows[above[-1]], rows[start:]):
             start = above.pop()
-        if not above:
-            return None, rows[start:]
-        header = above[-1]
-    body = [row for row in rows[header + 1 :] if row.cells != rows[header].cells]  # joined files repeat it
-    if not body:
+        found = find_header(rows, lambda row: row is rows[above[-1]]) if above else None
+    if not found:
+        return None, rows[start:]
+    if not found.body:
         raise InputError(f"{file} has a header and no rows. Add lines such as photos/1.jpg,cat.")
-    return rows[header], body
+    return found.header, found.body
 
 
 def _first_image(rows: Sequence[Row], has_suffixes: bool, finder: ImageFinder) -> int:
@@ -131,8 +121,8 @@ def _first_image(rows: Sequence[Row], has_suffixes: bool, finder: ImageFinder) -
         if _is_header(row):
             continue
         is_known = _names_image(row) or any(finder.knows(cell, not has_suffixes) for cell in row.cells)
-        numbers_columns = at == 0 and _is_numbering(row) and (has_suffixes or _first_cell_recurs(rows))
-        if is_known and not numbers_columns and (_is_wide(row) or not _is_wide(rows[-1])):
+        is_numbering = at == 0 and numbers_columns(row) and (has_suffixes or _first_cell_recurs(rows))
+        if is_known and not is_numbering and (_is_wide(row) or not _is_wide(rows[-1])):
             return at
     # No image is found, which the rows will show one by one.
     return 1 + next((at for fits in (_is_header, _is_wide) for at, row in enumerate(rows) if fits(row)), 0)
@@ -147,7 +137,7 @@ def _is_title_of_column(row: Row) -> bool:
 
 
 def _continues_column(row: Row, body: Sequence[Row]) -> bool:
-    if _is_numbering(row) or _is_title_of_column(row):
+    if numbers_columns(row) or _is_title_of_column(row):
         return False
     others = (other.cells for other in body if other.cells != row.cells and len(other.cells) == len(row.cells))
     return any(cell and cell == below for cells in others for cell, below in zip(row.cells, cells, strict=True))
