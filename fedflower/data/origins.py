@@ -31,6 +31,8 @@ class Origin:
     """Changes whenever a local source does."""
     read: Callable[[Path], Source]
     """Takes a scratch folder that outlives the decoding."""
+    class_folders: Listing | None = None
+    """Given where folders name the classes."""
 
 
 def find_origin(config: Config) -> Origin:
@@ -84,7 +86,7 @@ def _folder_origin(listing: Listing, config: Config) -> Origin:
         rows = folder_rows(listing, config.partition == "natural", account, config.missing_labels)
         return assemble(rows, account, config)
 
-    return Origin(str(root), stamp, read)
+    return Origin(str(root), stamp, read, listing)
 
 
 def _label_tables(tables: list[Path], is_sorted: bool) -> dict[Path, str]:
