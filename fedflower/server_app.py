@@ -1,8 +1,6 @@
 """The ServerApp: one run, or a queue of runs that share one Flower start."""
 
 import json
-import logging
-import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +9,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedflower.base.errors import InputError, RunError
+from fedflower.base.patches import silence_flowers_tracebacks
 from fedflower.protocol.events import RunEnded, emit, emitting_json
 
 app = ServerApp()
@@ -24,7 +23,7 @@ def main(grid: Grid, context: Context) -> None:
             emit(ended := _attempt(grid, settings))
             errors += [ended.error] if ended.error else []
     if errors:
-        _silence_flowers_tracebacks()
+        silence_flowers_tracebacks()
         raise RunError(errors[0])  # only an exception makes Flower mark the run as failed
 
 
@@ -38,12 +37,6 @@ def _requests(grid: Grid, context: Context) -> Iterator[Mapping[str, Any]]:
         yield grid.run.override_config  # the app's defaults must not count as changes to the stored config
     else:
         yield context.run_config
-
-
-def _silence_flowers_tracebacks() -> None:
-    """Flower prints three on its way out, which would bury the message that says it all."""
-    threading.excepthook = lambda _: None
-    logging.getLogger("flwr").addFilter(lambda record: not record.exc_info and "Traceback" not in record.getMessage())
 
 
 def _attempt(grid: Grid, settings: Mapping[str, Any]) -> RunEnded:

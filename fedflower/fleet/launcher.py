@@ -34,12 +34,14 @@ def main() -> None:
     sys.modules[_UNNEEDED] = stand_in = types.ModuleType(_UNNEEDED)
     stand_in.__dict__["flower_supernode"] = None
     gc.disable()
-    from flwr.supernode.cli import flwr_clientapp
+    from flwr.supernode import cli
 
+    if vars(cli).get("flower_supernode", "gone") is not None:
+        sys.exit(f"{sys.argv[0]} needs {_UNNEEDED}, which is gone. Install the version of Flower that fedflower pins.")
     gc.freeze()
     gc.enable()
     imported.set()
-    flwr_clientapp()
+    cli.flwr_clientapp()
 
 
 def keep_sending_heartbeats(imported: threading.Event) -> None:

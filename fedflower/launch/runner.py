@@ -1,7 +1,6 @@
 """Runs from start to end, simulated on this machine or on a named SuperLink."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from io import TextIOWrapper
@@ -9,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedflower.base.errors import InputError, RunError
+from fedflower.base.patches import uses_own_ray
 from fedflower.base.plugins import is_plugin, source_files
 from fedflower.config import Config, Scalar
 from fedflower.launch.progress import Display, RunOutcome
-from fedflower.launch.submission import submit
-from fedflower.launch.superlink import Connection, named_superlink, simulation_runtime
+from fedflower.launch.simulation import Runtime, simulation_runtime
+from fedflower.launch.superlink import run_on_superlink
 from fedflower.models.names import libraries_for
 from fedflower.runs.folder import LOG_FILE, locked, new_folder, set_status
 from fedflower.runs.reader import load_run
@@ -46,7 +46,7 @@ def run_one(
 
 
 def simulate(
-    connection: Connection,
+    runtime: Runtime,
     queue: Sequence[Settings],
     placement: "Placement",
     threads: int,
@@ -55,12 +55,12 @@ def simulate(
     log_file: Path,
 ) -> None:
     """Work through `queue` in one Flower run."""
-    queue_file = connection.scratch / "queue.json"
+    queue_file = runtime.scratch / "queue.json"
     queue_file.write_text(json.dumps(queue))
     federation = federation_config(placement, threads, nodes)
     # Unbuffered, so that a full disk leaves nothing to fail when the log is closed.
     with TextIOWrapper(open(log_file, "ab", buffering=0), "utf-8", write_through=True) as log:
-        submit(connection, {"queue": str(queue_file)}, federation, display, log)
+        runtime.submit({"queue": str(queue_file)}, federation, display, log)
 
 
 def federation_config(placement: "Placement", threads: int, nodes: int | None) -> str:
@@ -69,7 +69,7 @@ def federation_config(placement: "Placement", threads: int, nodes: int | None) -
         "client-resources-num-cpus": threads,
         "client-resources-num-gpus": placement.gpu_share,
     }
-    if not os.environ.get("RAY_ADDRESS"):  # an existing cluster has its own size
+    if uses_own_ray():  # an existing cluster has its own size
         options |= {"init-args-num-cpus": placement.workers * threads, "init-args-num-gpus": placement.gpus}
     return " ".join(f"{key}={value}" for key, value in options.items())
 
@@ -85,7 +85,7 @@ def mark_if_abandoned(folder: Path, error: BaseException) -> None:
 def _run_locally(settings: Config | Settings, nodes: int | None, display: Display) -> None:
     folder = None
     try:
-        with simulation_runtime(libraries_for(settings.model) if isinstance(settings, Config) else ()) as connection:
+        with simulation_runtime(libraries_for(settings.model) if isinstance(settings, Config) else ()) as runtime:
             from fedflower.launch.preflight import check_run
 
             experiment = check_run(settings)
@@ -96,7 +96,7 @@ def _run_locally(settings: Config | Settings, nodes: int | None, display: Displa
             del experiment
             folder = Path(config.resume) if config.resume else new_folder(config)
             request = config.to_dict() | {"output-dir": str(folder)} if isinstance(settings, Config) else settings
-            simulate(connection, [request], placement, config.threads, nodes, display, folder / LOG_FILE)
+            simulate(runtime, [request], placement, config.threads, nodes, display, folder / LOG_FILE)
     except (KeyboardInterrupt, RunError) as error:
         if folder and (folder / "run.json").exists():
             mark_if_abandoned(folder, error)
@@ -115,5 +115,4 @@ def _run_remotely(settings: Config | Settings, nodes: int | None, name: str, dis
             config = with_embedded_topology(config)
             topology_of(config)
         settings = config.to_dict()
-    with named_superlink(name) as connection:
-        submit(connection, settings, f"num-supernodes={nodes}" if nodes else "", display, None)
+    run_on_superlink(name, settings, nodes, display)

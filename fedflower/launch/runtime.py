@@ -1,23 +1,20 @@
 """The process that carries out a local simulation: Flower's Simulation Runtime, with the two apps and Ray.
 
-It is what a SuperLink would start for `flwr run`. Starting it directly saves three processes and their polling. It does
-its imports while the command checks the run, and then waits for a request in its scratch folder.
+It takes the place of a SuperLink and its `flwr-simulation`, whose port would let any local user start a run. It does
+its imports while the command checks the run, and then waits for a request in its private scratch folder.
 Usage: python -m fedflower.launch.runtime REQUEST_FILE [MODULE_TO_IMPORT...]
 """
 
 import gc
 import json
-import logging
-import os
 import sys
 import time
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from fedflower.base import patches
 from fedflower.launch import fork_request
-from fedflower.launch.dispatch import dispatch_without_delay
 from fedflower.launch.fork_server import can_fork, start_fork_server
 
 _NEEDED = ("flwr.simulation", "fedflower.server.run", "fedflower.client.handlers")
@@ -29,25 +26,24 @@ def serve(request_file: Path, libraries: list[str]) -> None:
         import_module(module)
     gc.freeze()
     gc.enable()
-    has_own_ray = not os.environ.get("RAY_ADDRESS")
-    if has_own_ray and can_fork():  # before Ray is imported, since it reads a worker's environment then
+    forks = patches.uses_own_ray() and can_fork()
+    if forks:  # before Ray is imported, since it reads a worker's environment then
         start_fork_server(request_file.with_name("fork"))
 
     from flwr.app import Context, RecordDict
-    from flwr.simulation.run_simulation import _run_simulation
     from flwr.supercore.telemetry import EventType
 
     from fedflower import client_app, server_app
 
-    dispatch_without_delay()
+    patches.dispatch_without_delay()
     while not request_file.exists():
         time.sleep(0.01)
     request = json.loads(request_file.read_bytes())
     options = dict(option.split("=") for option in request["federation"].split())
     print("Starting Flower Simulation", flush=True)
-    if has_own_ray:
-        _start_ray(_with_prefix(options, "init-args-"))
-    _run_simulation(
+    if patches.uses_own_ray():
+        patches.start_ray(_with_prefix(options, "init-args-"), fork_request.__file__ if forks else None)
+    patches.find("flwr.simulation.run_simulation:_run_simulation")(
         int(options["num-supernodes"]),
         EventType.FLWR_SIMULATION_RUN_LEAVE,
         client_app=client_app.app,
@@ -55,19 +51,6 @@ def serve(request_file: Path, libraries: list[str]) -> None:
         backend_config={"client_resources": _with_prefix(options, "client-resources-")},
         server_app_context=Context(0, 0, {}, RecordDict(), request["settings"]),
     )
-
-
-def _start_ray(resources: dict[str, Any]) -> None:
-    """Without the autoscaler and the dashboard, which have nothing to do here. Flower then uses it as it is."""
-    import ray
-    from ray._private import node, parameter
-
-    changes: dict[str, Any] = {"no_monitor": True}
-    if fork_request.SOCKET_VARIABLE in os.environ:
-        changes["setup_worker_path"] = fork_request.__file__
-    vars(parameter)["RayParams"] = partial(parameter.RayParams, **changes)
-    setattr(node.Node, "start_api_server", lambda *_, **__: None)  # noqa: B010 (mypy refuses the assignment)
-    ray.init(**resources, include_dashboard=False, logging_level=logging.WARNING)
 
 
 def _with_prefix(options: dict[str, str], prefix: str) -> dict[str, Any]:

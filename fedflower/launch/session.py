@@ -14,8 +14,7 @@ from fedflower.base.errors import RunError
 from fedflower.config import Scalar
 from fedflower.launch.progress import Display, RunOutcome
 from fedflower.launch.runner import federation_config, mark_if_abandoned
-from fedflower.launch.submission import submit
-from fedflower.launch.superlink import simulation_runtime
+from fedflower.launch.simulation import simulation_runtime
 from fedflower.protocol.events import Event
 
 if TYPE_CHECKING:
@@ -42,8 +41,8 @@ class Session(ExitStack):
         self._pipe: int | None = None
 
     def start(self) -> Self:
-        self.connection = self.enter_context(simulation_runtime())
-        os.mkfifo(pipe := self.connection.scratch / "queue")
+        self.runtime = self.enter_context(simulation_runtime())
+        os.mkfifo(pipe := self.runtime.scratch / "queue")
         self._pipe = os.open(pipe, os.O_RDWR)
         self.callback(os.close, self._pipe)
         threading.Thread(target=self._follow, args=[pipe], daemon=True).start()
@@ -72,6 +71,6 @@ class Session(ExitStack):
     def _follow(self, pipe: Path) -> None:
         try:
             with TextIOWrapper(open(self.log, "ab", buffering=0), "utf-8", write_through=True) as log:
-                submit(self.connection, {"queue": str(pipe)}, self._federation, cast(Display, self._relay), log)
+                self.runtime.submit({"queue": str(pipe)}, self._federation, cast(Display, self._relay), log)
         except Exception as error:
             self._relay.events.put(error)

@@ -11,7 +11,7 @@ from fedflower.config import OPERATIONAL_KEYS, Config, Scalar
 from fedflower.experiment.graphs import with_embedded_topology
 from fedflower.launch.progress import Display
 from fedflower.launch.runner import mark_if_abandoned, simulate
-from fedflower.launch.superlink import private_superlink
+from fedflower.launch.simulation import simulation_runtime
 from fedflower.runs.atomic import write_json
 from fedflower.runs.reader import STUDY_FILE, read_json
 from fedflower.studies.cost import StudyCost, estimate
@@ -91,8 +91,8 @@ def _work_through(
     names = list(queue)
     with Display(names, terse=True) as display:
         try:
-            with private_superlink() as connection:
-                simulate(connection, list(queue.values()), cost.placement, threads, nodes, display, log)
+            with simulation_runtime() as runtime:
+                simulate(runtime, list(queue.values()), cost.placement, threads, nodes, display, log)
         except (KeyboardInterrupt, RunError) as error:
             broken = next((outcome for outcome in display.outcomes if not outcome.ended), None)
             if broken and broken.folder:

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from fedflower.base.patches import private_ray
 from fedflower.launch.progress import Display
-from fedflower.launch.submission import submit
-from fedflower.launch.superlink import private_superlink
+from fedflower.launch.simulation import simulation_runtime
 from fedflower.runs.reader import load_run
 from tests.support.live_fleet import kill_tree
 from tests.support.real_flower import SMALL, as_options, bits, environment, fedflower, finished, simulate_all
@@ -39,8 +39,9 @@ def test_workers_share_a_logical_gpu(one_machine):
 
 
 def test_an_unused_gpu_is_pointed_out_with_the_flag(tmp_path):
-    with private_superlink() as connection, Display(["run"]) as display, open(tmp_path / "log", "w") as log:
-        submit(connection, SETTINGS | {"output-dir": str(tmp_path / "run")}, "init-args-num-gpus=1", display, log)
+    federation = "num-supernodes=2 client-resources-num-cpus=1 init-args-num-cpus=1 init-args-num-gpus=1"
+    with simulation_runtime() as runtime, Display(["run"]) as display, open(tmp_path / "log", "w") as log:
+        runtime.submit(SETTINGS | {"output-dir": str(tmp_path / "run")}, federation, display, log)
     assert "client-resources-num-gpus=0.25" in (tmp_path / "log").read_text()
 
 
@@ -57,7 +58,7 @@ def test_workers_need_not_share_a_disk(one_machine, tmp_path):
     (private := tmp_path / "private").mkdir()
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
-        cluster = environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, RAY_TMPDIR=scratch)
+        cluster = environment(**private_ray(), RAY_TMPDIR=scratch)  # its own token must reach it unchanged
         command = [*without_access_to(private), sys.executable, "-c", HEAD_AND_WORKER]
         nodes = subprocess.Popen(command, env=cluster, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         stack.callback(kill_tree, nodes)

@@ -15,7 +15,6 @@ import fedflower as api
 from fedflower.cli import app
 from fedflower.config import Config
 from fedflower.config.files import load_config
-from fedflower.launch.superlink import private_superlink
 from fedflower.runs.reader import load_run
 from tests.support import ROOT
 from tests.support.real_flower import (
@@ -29,6 +28,7 @@ from tests.support.real_flower import (
     rounds_recorded,
     wait_for,
 )
+from tests.support.superlink import local_superlink
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +70,11 @@ def flwr_run(tmp_path_factory):
     # A copy, since Flower is particular about the name of an app's folder.
     checkout = tmp_path_factory.mktemp("clone") / "fedflower"
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    with private_superlink() as connection:
-        connection.wait_until_ready()
+    with local_superlink() as environment:
 
         def run(*arguments, app=checkout):
             command = ["flwr", "run", app, "--stream", *arguments]
-            done = subprocess.run(command, env=connection.environment, capture_output=True, text=True, timeout=600)
+            done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
             return done.stdout + done.stderr
 
         yield run

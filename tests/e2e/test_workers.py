@@ -5,8 +5,7 @@ import psutil
 import pytest
 
 from fedflower.launch.progress import Display
-from fedflower.launch.submission import submit
-from fedflower.launch.superlink import simulation_runtime
+from fedflower.launch.simulation import simulation_runtime
 from tests.support.real_flower import SMALL, bits, finished, results
 
 pytestmark = pytest.mark.slow
@@ -20,8 +19,8 @@ def test_ten_workers_on_two_gpus_all_train_at_once_and_score_for_the_server(flow
     meeting = {"local-rule": "tests.support.worker_rules:MeetsTheOthers", "rule-options": str(notes)}
     federation = "num-supernodes=10 client-resources-num-cpus=1 init-args-num-cpus=10 init-args-num-gpus=2"
     federation += f" client-resources-num-gpus={float(np.float32(0.2))}"  # as `flwr run` hands it on
-    with simulation_runtime() as connection, Display(["run"], quiet=True) as display:
-        submit(connection, settings | meeting | {"output-dir": str(tmp_path / "ten")}, federation, display, None)
+    with simulation_runtime() as runtime, Display(["run"], quiet=True) as display:
+        runtime.submit(settings | meeting | {"output-dir": str(tmp_path / "ten")}, federation, display, None)
     ten, two = finished(display.outcomes[0]), finished(flower.run_all(tmp_path, {"two": settings})["two"])
     assert ten.info["hardware"]["workers"] == len(list(notes.iterdir())) == 10
     assert (bits(ten.path), results(ten.path)) == (bits(two.path), results(two.path))

@@ -19,9 +19,9 @@ with open("error.txt", "wb", buffering=0) as error:
 COMMAND = f"""
 import os, sys
 from pathlib import Path
-from fedflower.launch.superlink import _supervised_output
+from fedflower.launch.simulation import supervised
 
-with _supervised_output([sys.executable, "-c", {RUNTIME!r}], Path("scratch"), dict(os.environ)) as output:
+with supervised([sys.executable, "-c", {RUNTIME!r}], Path("scratch"), dict(os.environ)) as output:
     print(output.readline(), end="", flush=True)
     sys.stdin.read()
 """

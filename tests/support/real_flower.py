@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from fedflower.experiment.planning import Placement
 from fedflower.launch.progress import Display
 from fedflower.launch.runner import simulate
-from fedflower.launch.superlink import simulation_runtime
+from fedflower.launch.simulation import simulation_runtime
 from fedflower.runs.reader import load_run
 
 FEDFLOWER = [sys.executable, "-m", "fedflower"]
@@ -24,8 +24,8 @@ def simulate_all(folder, queue, nodes=None, workers=2, gpus=0):
     """Many runs in one Flower start. `queue` maps a name to its settings; the name is also the run's folder."""
     folder.mkdir(exist_ok=True)
     settings = [{"output-dir": str(folder / name), **values} for name, values in queue.items()]
-    with simulation_runtime() as connection, Display(list(queue), quiet=True) as display:
-        simulate(connection, settings, Placement(workers, gpus, 0, workers), 1, nodes, display, folder / "flower.log")
+    with simulation_runtime() as runtime, Display(list(queue), quiet=True) as display:
+        simulate(runtime, settings, Placement(workers, gpus, 0, workers), 1, nodes, display, folder / "flower.log")
     return dict(zip(queue, display.outcomes, strict=True))
 
 
