@@ -1,7 +1,6 @@
 """Write a new run folder, or verify and reopen a stored one."""
 
 import platform
-import uuid
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import metadata
@@ -100,7 +99,7 @@ def _description(experiment: Experiment, roster: Roster) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "status": "running",
-        "id": uuid.uuid4().hex,
+        **roster.terms,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": {"fedflower": fedflower.__version__, "python": platform.python_version(), **libraries},
         "hardware": {
