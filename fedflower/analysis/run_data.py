@@ -12,6 +12,7 @@ from fedflower.base.errors import InputError
 from fedflower.config import DEVICE_DATA, Config, Scalar, canonical_key
 from fedflower.data import Dataset, Split, load_dataset, relabel, with_stored_range
 from fedflower.data.loading import READING_KEYS
+from fedflower.data.owners import with_partition
 from fedflower.models.stored import preprocessor
 from fedflower.runs.reader import Run, load_run
 from fedflower.training.client_data import ClientData
@@ -49,7 +50,7 @@ def scored_dataset(
         loaded = own_dataset(run, "Name the images to use with --dataset PATH.", reading)
     else:
         whole = {"dataset": str(dataset), "image-size": run.info["image_size"], "test-share": 0.0}
-        config = Config.parse({"pixel-range": scaling_of(run)} | reading | whole)
+        config = with_partition(Config.parse({"pixel-range": scaling_of(run)} | reading | whole))
         loaded = relabel(load_dataset(config, is_part=True), run.info["classes"])
     if loaded.test is None:
         whole_note = ("The data has no labelled test split, so all its labelled images are scored.",)

@@ -35,11 +35,12 @@ def partition(
     """
     from fedflower.config.files import load_config
     from fedflower.data import describe_split, label_counts, load_dataset, split_clients
+    from fedflower.experiment.choices import as_the_model_sees, settle
 
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--plot {plot} must end in .png, .svg or .pdf.")
-    resolved = load_config(config, settings)
-    dataset = load_dataset(resolved)
+    resolved = settle(load_config(config, settings))
+    dataset = load_dataset(as_the_model_sees(resolved))
     rows = split_clients(resolved, dataset)
     counts = label_counts(dataset, rows)
     clients = dataset.owner_names or [str(client) for client in range(len(rows))]
@@ -50,6 +51,7 @@ def partition(
         save_label_counts(plot.expanduser(), counts, dataset.classes)
     if as_json:
         summary = {
+            "partition": resolved.partition,
             "fingerprint": dataset.fingerprint,
             "image_size": dataset.image_size,
             "train_images": len(dataset.train),

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from fedflower.config.keys import AllKeys
-from fedflower.config.keys.declaration import Declaration
+from fedflower.config.keys.declaration import AUTO, Declaration
 
 
 def kebab(name: str) -> str:
@@ -31,13 +31,16 @@ class Key(Declaration):
     @property
     def choices(self) -> tuple[str, ...]:
         """The built-in values, if it has any."""
-        return get_args(self.type) if get_origin(self.type) is Literal else tuple(self.names() if self.names else ())
+        if get_origin(self.type) is Literal:
+            return (AUTO,) * self.is_automatic + get_args(self.type)
+        return tuple(self.names() if self.names else ())
 
 
 def _described(attribute: str, field: FieldInfo) -> Key:
     (declaration,) = (item for item in field.metadata if isinstance(item, Declaration))
     (owner,) = (group.owner for group in AllKeys.__bases__ if attribute in group.model_fields)  # type: ignore[attr-defined]
-    facts = {"name": kebab(attribute), "owner": owner, "type": field.annotation, "default": field.default}
+    default = AUTO if declaration.is_automatic else field.default
+    facts = {"name": kebab(attribute), "owner": owner, "type": field.annotation, "default": default}
     return Key(**vars(declaration), **facts, help=field.description or "")
 
 

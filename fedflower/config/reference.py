@@ -35,7 +35,8 @@ def _allowed(key: Key) -> str:
         if hasattr(limit, name)
     ]
     plugin = {"class": ["`module:Class`"], "function": ["`module:function`"], None: []}[key.plugin]
-    return ", ".join([*key.choices, *(["a path"] if key.path else []), *plugin]) or " and ".join(limits)
+    numbers = "auto, or " * key.is_automatic + " and ".join(limits)
+    return ", ".join([*key.choices, *(["a path"] if key.path else []), *plugin]) or numbers
 
 
 def read_where(key: Key) -> str:

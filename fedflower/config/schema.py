@@ -6,18 +6,25 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import ConfigDict, ValidationError, model_validator
 
 from fedflower.base.errors import InputError
+from fedflower.config.automatic import automatic_values
 from fedflower.config.catalogue import KEYS, canonical_key, kebab, keys_where
 from fedflower.config.keys import AllKeys
+from fedflower.config.keys.declaration import AUTO
 from fedflower.config.values import Scalar, explain, not_one_of, parse_ranges, tidy
 
 if TYPE_CHECKING:
     from fedflower.strategies import Traits
 
 _PARTS = keys_where(lambda key: key.plugin == "class" and key.names)
+_AUTOMATIC = keys_where(lambda key: key.is_automatic)
 
 
 class Config(AllKeys):
-    """Everything that decides a run. Build one with `Config.parse`, which gives readable errors."""
+    """Everything that decides a run. Build one with `Config.parse`, which gives readable errors.
+
+    The attribute of a key that is left at `auto` holds the value that the other keys suggest, while `to_dict` says
+    `auto`, so that a changed copy chooses anew. A run's own config is settled, and has the values that it uses.
+    """
 
     model_config = ConfigDict(alias_generator=kebab, extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
@@ -30,11 +37,19 @@ class Config(AllKeys):
         return self._checked(self.to_dict(), changes)
 
     def to_dict(self) -> dict[str, Scalar]:
-        return self.model_dump(by_alias=True)
+        return self.model_dump(by_alias=True) | dict.fromkeys(filter(self.is_auto, _AUTOMATIC), AUTO)
+
+    def is_auto(self, key: str) -> bool:
+        return KEYS[key].is_automatic and key.replace("-", "_") not in self.model_fields_set
+
+    def pinned(self) -> Self:
+        """With its present value for each `auto` that the run reads."""
+        values, unread = self.model_dump(by_alias=True), self.unread_keys()
+        return self._checked(self.to_dict() | {key: values[key] for key in _AUTOMATIC if key not in unread}, {})
 
     def changes(self) -> dict[str, Scalar]:
         """The keys that differ from their defaults."""
-        return self.model_dump(by_alias=True, exclude_defaults=True)
+        return {key: value for key, value in self.to_dict().items() if value != KEYS[key].default}
 
     @property
     def traits(self) -> "Traits":
@@ -54,10 +69,12 @@ class Config(AllKeys):
 
         traits = traits or self.traits
         unread = set(self.unread_keys(traits))
-        values = {k: v for k, v in self.to_dict().items() if KEYS[k].role.changes_result and k not in unread}
+        values = self.model_dump(by_alias=True)
+        values = {key: value for key, value in values.items() if KEYS[key].role.changes_result and key not in unread}
         if traits.samples_clients:
             del values["fraction-train"]
-            values["clients-per-round"] = sample_size(self.num_clients, self.fraction_train, self.clients_per_round)
+            clients = max(self.num_clients, self.clients_per_round)  # `auto` may not have counted them yet
+            values["clients-per-round"] = sample_size(clients, self.fraction_train, self.clients_per_round)
         return values
 
     @property
@@ -84,20 +101,30 @@ class Config(AllKeys):
         except ValidationError as error:
             raise InputError("\n".join(explain(problem) for problem in error.errors())) from None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_is_unset(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if not (key in _AUTOMATIC and value == AUTO)}
+
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
+        vars(self).update({name: value for name, value in automatic_values(self).items() if self.is_auto(kebab(name))})
         for name in _PARTS:
             value = getattr(self, name.replace("-", "_"))
             if value != KEYS[name].default and ":" not in value and value not in KEYS[name].choices:
                 raise ValueError(not_one_of(name, value))
-        if self.clients_per_round > self.num_clients:
+        is_counted = not self.is_auto("num-clients")
+        if is_counted and self.clients_per_round > self.num_clients:
             raise ValueError(
                 f"clients-per-round = {self.clients_per_round} exceeds num-clients = {self.num_clients}. Lower it."
             )
         if outside := [number for number in self.kept_rounds if not 1 <= number <= self.num_server_rounds]:
             raise ValueError(f"keep-rounds names round {outside[0]}. Choose from 1 to {self.num_server_rounds}.")
         parse_ranges("keep-clients", self.keep_clients)
-        if (last := max(parse_ranges("faulty-clients", self.faulty_clients), default=0)) >= self.num_clients:
+        last = max(parse_ranges("faulty-clients", self.faulty_clients), default=0)
+        if is_counted and last >= self.num_clients:
             raise ValueError(f"faulty-clients names client {last}. Choose from 0 to {self.num_clients - 1}.")
         if self.momentum and self.optimizer != "sgd":
             raise ValueError("momentum belongs to optimizer = sgd. Set momentum = 0 for adamw.")

@@ -7,7 +7,7 @@ from pydantic_core import ErrorDetails
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config.catalogue import KEYS, kebab
-from fedflower.config.keys.declaration import MAX_ROUNDS
+from fedflower.config.keys.declaration import AUTO, MAX_ROUNDS
 
 Scalar = bool | int | float | str
 
@@ -49,7 +49,7 @@ def tidy(name: str, value: Any) -> Any:
         return value
     value = value.strip()
     spelling = kebab(value.lower())
-    if spelling in key.choices:
+    if spelling in key.choices or (key.is_automatic and spelling == AUTO):
         return spelling
     if key.plugin and not any(mark in value for mark in ":/\\."):
         return value.lower() if name == "model" else spelling  # timm's names have underscores

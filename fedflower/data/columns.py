@@ -21,6 +21,10 @@ _PLAIN_NAMES = ("label", "labels", "client", "clientid", "split")
 _MANY_ROWS = 10
 
 
+class NoOwnersError(InputError):
+    """No column names the rows' clients."""
+
+
 @dataclass(frozen=True)
 class Sheet:
     """One table. A source may have several, such as one for each split."""
@@ -67,7 +71,7 @@ def read_columns(sheets: Sequence[Sheet], image_column: str, account: Account, c
     if config.partition != "natural":
         client = None
     elif not (client := client or _usual(main, [name for name in free if name != label], "client", account)):
-        raise InputError(
+        raise NoOwnersError(
             f"partition = natural needs each row's client, and no column of {main.name} is named client. "
             f"Set client-column to one of {listed(columns)}, or choose another partition."
         )

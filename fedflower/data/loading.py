@@ -4,6 +4,7 @@ import errno
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _LISTED_IMAGES = 50
 
 def with_stored_range(config: Config, info: Mapping[str, Any]) -> Config:
     """The config that reads images as a stored run did. `info` is its run.json."""
+    config = config.replace(**{key: info[key] for key in ("image_size", "input_size") if key in info})
     if "pixel_range" in info:
         return config.replace(pixel_range=info["pixel_range"])
     # Runs that record no range were read without these keys, in the way that these values say.
@@ -36,10 +38,7 @@ def with_stored_range(config: Config, info: Mapping[str, Any]) -> Config:
 def load_dataset(config: Config, is_part: bool = False) -> Dataset:
     """With `is_part` these are only some of a run's images, such as one device's, and may not choose a scaling."""
     origin = find_origin(config)
-    # A run's workers and its evaluation name the range that `auto` found, and need no second copy.
-    entry = _open(origin, config.replace(pixel_range=AUTO_RANGE)) if config.pixel_range != AUTO_RANGE else None
-    if entry is None or entry.dataset.pixel_range not in (AUTO_RANGE, config.pixel_range):
-        entry = _open(origin, config) or _decode(origin, config)
+    entry = _open_alike(origin, config) or _decode(origin, config)
     if entry.unreadable and not config.skip_unreadable:
         raise InputError(_list_unreadable(entry.unreadable))
     dataset = entry.dataset
@@ -53,11 +52,33 @@ def load_dataset(config: Config, is_part: bool = False) -> Dataset:
     return dataset
 
 
+def cached_dataset(config: Config) -> Dataset | None:
+    entry = _open_alike(find_origin(config), config)
+    return entry.dataset if entry else None
+
+
+def _open_alike(origin: Origin, config: Config) -> cache.Entry | None:
+    """A run's workers and its evaluation name the range and the size that were chosen, and need no second copy."""
+    sizes: list[dict[str, int]] = [{}, {"image_size": 0}, {"image_size": 0, "input_size": 0}]
+    for pixel_range, size in product(
+        dict.fromkeys([AUTO_RANGE, config.pixel_range]), sizes if config.image_size else [{}]
+    ):
+        if entry := _open(origin, config.replace(pixel_range=pixel_range, **size)):
+            has_range = config.pixel_range == pixel_range or entry.dataset.pixel_range in (
+                AUTO_RANGE,
+                config.pixel_range,
+            )
+            if has_range and config.image_size in (0, entry.dataset.image_size):
+                return entry
+    return None
+
+
 def _entry_folders(origin: Origin, config: Config) -> tuple[Path, Path]:
     """For a source with a test split of its own, and for one without, since only that depends on the share."""
     values = config.to_dict()
     reading = {name: values[name] for name in READING_KEYS if name not in ("partition", "skip-unreadable")}
-    options = config.image_size, config.partition == "natural", reading
+    size = config.image_size or (f"for {config.input_size}" if config.input_size else 0)
+    options = size, config.partition == "natural", reading
     readable = re.sub(r"[^A-Za-z0-9]+", "-", Path(origin.name).name)[:40].strip("-") or "data"
     name = f"{readable}-{fingerprint_of(cache.FORMAT_VERSION, origin.name, options)[:16]}"
     parent = cache.cache_folder() / "datasets"
@@ -82,6 +103,7 @@ def _decode(origin: Origin, config: Config) -> cache.Entry:
 
 def _build(origin: Origin, config: Config, folder: Path, held_out_folder: Path) -> None:
     from fedflower.data.building import write_arrays
+    from fedflower.data.sizes import choose_size
 
     try:
         with cache.staging(folder) as partial:
@@ -89,7 +111,8 @@ def _build(origin: Origin, config: Config, folder: Path, held_out_folder: Path) 
             arrays.mkdir()
             scratch.mkdir()
             source = origin.read(scratch)
-            contents = write_arrays(source, arrays, config.image_size, config.test_share, config.pixel_range)
+            size = config.image_size or choose_size(source.train, config.input_size)
+            contents = write_arrays(source, arrays, size, config.test_share, config.pixel_range)
             cache.commit(arrays, folder if source.test else held_out_folder, contents, origin.stamp)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):

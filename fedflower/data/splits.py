@@ -11,6 +11,7 @@ from fedflower.config import Config
 from fedflower.data.dataset import Dataset
 
 MAX_DEALT_ROWS = 100_000_000
+_OR_COPIES = "or set dirichlet-disjoint = false to deal images more than once"
 
 
 def split_clients(config: Config, dataset: Dataset) -> list[np.ndarray]:
@@ -23,7 +24,7 @@ def split_clients(config: Config, dataset: Dataset) -> list[np.ndarray]:
     if config.partition == "iid":
         return [pools.take(np.array([size])) for _ in range(config.num_clients)]
     if config.partition == "labels":
-        return _consecutive_labels(pools, config.num_clients, size, config.labels_per_client)
+        return _consecutive_labels(pools, config, size)
     rng = generator(config.seed, "dirichlet")
     return [
         pools.take(_dirichlet_counts(pools, size, config.dirichlet_alpha, config.dirichlet_disjoint, rng))
@@ -78,11 +79,11 @@ def _client_size(config: Config, images: int) -> int:
     if size == 0:
         raise InputError(
             f"num-clients = {clients} exceeds the {images} training images. Lower it to {images} or less, "
-            "or set samples-per-client, which lets clients share images."
+            "or set samples-per-client and dirichlet-disjoint = false, which lets clients share images."
         )
     demand = f"num-clients = {clients} with samples-per-client = {size} needs {clients * size:,} images"
-    if config.partition == "dirichlet" and config.dirichlet_disjoint and clients * size > images:
-        raise InputError(f"{demand}, and there are {images:,}. Lower either, or set dirichlet-disjoint = false.")
+    if config.dirichlet_disjoint and clients * size > images:
+        raise InputError(f"{demand}, and there are {images:,}. Lower either, {_OR_COPIES}.")
     if clients * size > MAX_DEALT_ROWS:
         raise InputError(f"{demand}, and the limit is {MAX_DEALT_ROWS:,}. Lower either.")
     return size
@@ -103,17 +104,36 @@ def _dirichlet_counts(pools: _Pools, size: int, alpha: float, disjoint: bool, rn
     return counts
 
 
-def _consecutive_labels(pools: _Pools, clients: int, size: int, labels_per_client: int) -> list[np.ndarray]:
+def _consecutive_labels(pools: _Pools, config: Config, size: int) -> list[np.ndarray]:
     """Client i holds labels i, i + 1, ... in equal parts, with the remainder on the first of them."""
-    classes = len(pools.sizes)
+    classes, clients, labels_per_client = len(pools.sizes), config.num_clients, config.labels_per_client
     if labels_per_client > classes:
         raise InputError(
             f"labels-per-client = {labels_per_client} exceeds the {classes} classes with training images. Lower it."
         )
+    if config.dirichlet_disjoint and not config.samples_per_client:
+        return _whole_classes(pools, clients, np.arange(classes) < labels_per_client)
     first = np.zeros(classes, dtype=np.int64)
     first[:labels_per_client] = size // labels_per_client
     first[: size % labels_per_client] += 1
-    return [pools.take(np.roll(first, client)) for client in range(clients)]
+    rows = [pools.take(np.roll(first, client)) for client in range(clients)]
+    if config.dirichlet_disjoint and (short := pools.taken - pools.sizes).max() > 0:
+        raise InputError(
+            f"samples-per-client = {size} needs {pools.taken[short.argmax()]:,} images of a class that has "
+            f"{pools.sizes[short.argmax()]:,}. Lower it, leave it out, {_OR_COPIES}."
+        )
+    return rows
+
+
+def _whole_classes(pools: _Pools, clients: int, first_holds: np.ndarray) -> list[np.ndarray]:
+    """Each class is shared evenly among the clients that hold it, so unequal classes give unequal clients."""
+    holders = sum((np.roll(first_holds, client) for client in range(clients)), np.zeros_like(pools.sizes))
+    rows = []
+    for client in range(clients):
+        holds = np.roll(first_holds, client)
+        rows.append(pools.take(holds * -((pools.taken - pools.sizes) // np.maximum(1, holders))))
+        holders -= holds
+    return rows
 
 
 def _natural(clients: int, dataset: Dataset) -> list[np.ndarray]:

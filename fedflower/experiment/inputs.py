@@ -14,9 +14,11 @@ from fedflower.config import DEVICE_DATA, Config
 from fedflower.data import Dataset, load_dataset, normalization, split_clients, with_stored_range
 from fedflower.data.dataset import Channels
 from fedflower.data.validation import hold_out
+from fedflower.experiment.choices import as_the_model_sees, settle
 from fedflower.experiment.graphs import match_graph_to_names, topology_of, with_embedded_topology
 from fedflower.models.normalization import normalization_notes, published_normalization
 from fedflower.privacy.refusals import check_scaling
+from fedflower.strategies.registry import aggregator_class
 from fedflower.topologies import Topology
 
 DEVICE_IMAGE_SIZE = 32
@@ -42,17 +44,23 @@ class Inputs:
         validation: Sequence[np.ndarray] = (),
     ) -> "Inputs":
         """The further arguments are a resumed run's split and run.json. Such a run keeps its graph's order too."""
+        if stored_info is None:
+            if config.normalization == "model":
+                published_normalization(config)  # a model that has none is refused before any image is read
+            if config.links:
+                LinkTable.read(config.links)
+            config = settle(config)
         config = with_embedded_topology(config)
         topology = topology_of(config) if config.traits.uses_graph else None
-        if config.normalization == "model":
-            published_normalization(config)  # a model that has none is refused before any image is read
-        if config.links and stored_info is None:
-            LinkTable.read(config.links)
         if config.dataset == DEVICE_DATA:
             if config.traits.pools_data:
                 raise InputError(POOLING_NEEDS_ALL_IMAGES)
+            if stored_info is None:
+                _check_aggregator(config, topology, config.num_clients)
             return cls(config, None, [], topology, stored_info)
-        dataset = load_dataset(config if stored_info is None else with_stored_range(config, stored_info))
+        dataset = load_dataset(
+            as_the_model_sees(config) if stored_info is None else with_stored_range(config, stored_info)
+        )
         if not dataset.test:
             raise InputError(
                 f"{config.dataset} has no test images, and test-share = {config.test_share:g} holds none out. "
@@ -66,6 +74,7 @@ class Inputs:
             if topology and config.partition == "natural":
                 config = match_graph_to_names(config, dataset.owner_names)
                 topology = topology_of(config)
+            _check_aggregator(config, topology, sum(len(own) > 0 for own in rows))
             if config.substitution:
                 _substitute_one_image(config, dataset, rows, validation)
         return cls(config, dataset, rows, topology, stored_info, validation)
@@ -91,16 +100,19 @@ class Inputs:
             return Links.from_json(self.stored_info["links"])
         return LinkTable.read(self.config.links).resolve(names or self.site_names)
 
-    @property
+    @cached_property
     def data_config(self) -> Config:
         """The config with which others read images as this run does. `config` stays as the user gave it."""
         if self.stored_info is not None:
             return with_stored_range(self.config, self.stored_info)
-        return self.config.replace(pixel_range=self.dataset.pixel_range) if self.dataset else self.config
+        config = as_the_model_sees(self.config)
+        return config.replace(pixel_range=self.dataset.pixel_range) if self.dataset else config
 
     @property
     def image_size(self) -> int:
-        return self.dataset.image_size if self.dataset else self.config.image_size or DEVICE_IMAGE_SIZE
+        if self.dataset:
+            return self.dataset.image_size
+        return self.data_config.image_size or self.data_config.input_size or DEVICE_IMAGE_SIZE
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -109,9 +121,12 @@ class Inputs:
             return self.dataset.classes
         return tuple(dict.fromkeys(filter(None, map(str.strip, self.config.classes.split(",")))))
 
-    @property
+    @cached_property
     def normalization(self) -> tuple[Channels, Channels]:
         """The mean and standard deviation per channel, for pixels in 0..1."""
+        if self.stored_info is not None:
+            stored = self.stored_info["normalization"]
+            return tuple(stored["mean"]), tuple(stored["std"])
         if self.config.normalization == "model":
             return published_normalization(self.config)
         return normalization(self.config, self.dataset if self.config.dp_level == "none" else None)
@@ -120,7 +135,21 @@ class Inputs:
     def notes(self) -> list[str]:
         """What the user should hear before a new run: how the graph was read, and what the model expects."""
         graph_notes = [f"Graph {self.topology.name}: {note}" for note in self.topology.notes] if self.topology else []
+        if self.stored_info is not None:
+            return graph_notes
         return [*graph_notes, *normalization_notes(self.config, *self.normalization)]
+
+
+def _check_aggregator(config: Config, topology: Topology | None, clients_with_images: int) -> None:
+    if topology and config.gossip_steps == 1:
+        fewest = min(int(np.diff(topology.matrix(number + 1).indptr).min()) for number in range(topology.period))
+        cause = f"on {topology.name}, a client has only {fewest} with its own. Choose a denser graph"
+    elif config.traits.is_centralized:
+        fewest = min(clients_with_images, int(config.deciding_settings()["clients-per-round"]))
+        cause = f"a round brings only {fewest}. Let more clients take part"
+    else:
+        return
+    aggregator_class(config.aggregator).check_count(config, fewest, cause)
 
 
 def _substitute_one_image(config: Config, dataset: Dataset, rows: list[np.ndarray], held: Sequence[np.ndarray]) -> None:

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from fedflower.base.errors import InputError
 from fedflower.config import Config
+from fedflower.experiment.choices import describe_round, describe_training
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.worker import structure_of
 from fedflower.models.architectures import BUILT_IN, Architecture
 from fedflower.models.network import Network, fast_path_agrees
-from fedflower.models.weights import initial_model_and_notes
+from fedflower.models.provenance import Provenance, Scaling
+from fedflower.models.weights import file_content, initial_model_and_notes
 from fedflower.privacy.refusals import check_settings
 from fedflower.rules import LocalRule, rule_class
-from fedflower.strategies import Fleet, Layout, RoundCost, RoundStrategy, Setup, build_strategy
+from fedflower.strategies import Fleet, Layout, Model, RoundCost, RoundStrategy, Setup, build_strategy
 from fedflower.strategies.registry import part_classes
 from fedflower.training.optimizer import fresh_moments
 from fedflower.training.trainer import freeze_untrained, trains_batchnorm
@@ -54,12 +56,12 @@ class Experiment:
             raise InputError(f"tracker = {config.tracker} needs the package: pip install {package}")
         if inputs.dataset and inputs.dataset.owner_names:
             inputs.links()  # without such names, the devices' may be meant
-        architecture = Architecture.of(config, len(classes), inputs.image_size)
+        architecture = Architecture.of(inputs.data_config, len(classes), inputs.image_size)
         if stored:
             state, fast = stored
             module, notes = architecture.with_state(state), list[str]()
         else:
-            module, notes = initial_model_and_notes(config, architecture)
+            module, notes = initial_model_and_notes(config, architecture, classes)
             state = {key: value.contiguous().clone() for key, value in module.state_dict().items()}
             # The fast path's layers cannot give a gradient per image.
             fast = config.fast_path and rule.exact_on_fast_path(config) and config.dp_level != "image"
@@ -88,6 +90,22 @@ class Experiment:
     def notes(self) -> list[str]:
         """How the weights and the graph were read, and what the model expects."""
         return [*self.model_notes, *self.inputs.notes]
+
+    @property
+    def choices(self) -> list[str]:
+        """Who trains, and how: the values that the product chooses where the user has not."""
+        config, size = self.config, self.network.architecture.input_size
+        return [*describe_round(config, self.cost.clients), describe_training(config, size, self.inputs.image_size)]
+
+    def weights_file(self, model: Model, server_round: int) -> bytes:
+        """A stock state dict, with all that a later run needs to start from it."""
+        mean, std = self.inputs.normalization
+        provenance = Provenance(
+            classes=self.classes,
+            input_size=self.network.architecture.input_size,
+            normalization=Scaling(mean=mean, std=std),
+        )
+        return file_content(self.network.stock_state(model, self.initial_state), provenance.metadata(server_round))
 
     @cached_property
     def rule(self) -> type[LocalRule]:

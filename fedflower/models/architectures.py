@@ -8,10 +8,12 @@ from torch import nn
 
 from fedflower.base.errors import InputError
 from fedflower.config import Config
+from fedflower.models.attention_cache import without_attention_cache
 from fedflower.models.lenet import LeNet
 from fedflower.models.names import BUILT_IN, TIMM_ALIASES, timm_name, timm_weights
 from fedflower.models.outputs import TrainingOutput, class_layers, training_outputs
 from fedflower.models.own_models import build_own, takes_grey
+from fedflower.models.provenance import seen_size
 from fedflower.models.tracing import SHAPE_ERRORS, Call, blank_images, trace
 
 __all__ = ["BUILT_IN", "TIMM_ALIASES", "Architecture", "timm_name", "timm_weights"]
@@ -28,14 +30,11 @@ class Architecture:
 
     @classmethod
     def of(cls, config: Config, num_classes: int, image_size: int) -> "Architecture":
-        size = config.input_size
-        if not size and (name := timm_name(config.model)):
-            size = timm_weights(name).input_size[-1]
         projection = config.moon_projection if config.local_rule == "moon" else 0
-        return cls(config.model, num_classes, size or image_size, projection)
+        return cls(config.model, num_classes, seen_size(config) or image_size, projection)
 
     def build(self, pretrained: bool = False) -> nn.Module:
-        model = self._stock(pretrained)
+        model = without_attention_cache(self._stock(pretrained))
         if self.projection:
             head = self.head(self.trace(model))
             width = head.input_shape[-1]

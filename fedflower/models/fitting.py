@@ -3,12 +3,13 @@
 import math
 import re
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from torch import Tensor, nn
 
 from fedflower.base.errors import InputError
+from fedflower.data.names import fold, listed
 from fedflower.models.architectures import Architecture
 
 State = dict[str, Tensor]
@@ -20,19 +21,26 @@ _POSITIONS = re.compile(r"pos_?emb|position|rel_pos|attention_biases")
 _MAX_PREFIX_TOKENS = 8
 
 
-def load_fitted(model: nn.Module, architecture: Architecture, given: State) -> list[str]:
-    """Load `given` into `model`, and return the notes. Raises InputError with what does not fit."""
+def load_fitted(
+    model: nn.Module, architecture: Architecture, given: State, learnt: Sequence[str] = (), classes: Sequence[str] = ()
+) -> list[str]:
+    """Load `given` into `model`, and return the notes. Raises InputError with what does not fit.
+
+    `learnt` are the classes of the file's head, where it names them, and `classes` the model's.
+    """
     own, calls = model.state_dict(), architecture.trace(model)
     main = architecture.head(calls).name
+    classifiers = architecture.heads(model, calls)
     heads = [
-        (name.rpartition(".")[0] if architecture.projection and name == main else name) + "."
-        for name in architecture.heads(model, calls)
+        (name.rpartition(".")[0] if architecture.projection and name == main else name) + "." for name in classifiers
     ]
     optional = {key for key in own if _AUXILIARY.search(key) or key.endswith("num_batches_tracked")}
     body = [key for key in own if key not in optional and not key.startswith(tuple(heads))]
     given, notes = _under_own_names(given, own, body)
     given = _with_tied_tensors(model, given)
-    notes += _drop_foreign_heads(given, own, heads)
+    is_named = bool(learnt and classes)
+    notes += _match_rows(given, own, classifiers, learnt, classes) if is_named else []
+    notes += _drop_foreign_heads(given, own, heads, is_named)
     notes += _drop_unused(given, model)
     notes += _fit_channels(given, own, f"{calls[0].name}.weight")
     notes += _fit_positions(given, model, architecture.input_size)
@@ -95,7 +103,26 @@ def _with_tied_tensors(model: nn.Module, given: State) -> State:
     return {key: values[id(tensor)] for key, tensor in held.items() if id(tensor) in values} | given
 
 
-def _drop_foreign_heads(given: State, own: State, heads: list[str]) -> list[str]:
+def _match_rows(
+    given: State, own: State, classifiers: Sequence[str], learnt: Sequence[str], classes: Sequence[str]
+) -> list[str]:
+    """Each class gets the row of its name, and a new class keeps the model's random one."""
+    exact, folded = ({spelt(name): row for row, name in enumerate(learnt)} for spelt in (str, fold))
+    rows = {at: row for at, name in enumerate(classes) if (row := exact.get(name, folded.get(fold(name)))) is not None}
+    is_matched = False
+    for key in [key for key in own if key.rpartition(".")[0] in classifiers and key in given]:
+        theirs = given.pop(key)
+        if theirs.shape == (len(learnt), *own[key].shape[1:]):
+            given[key], is_matched = own[key].clone(), True
+            given[key][list(rows)] = theirs[list(rows.values())].to(own[key].dtype)
+    if not is_matched:
+        return []
+    new = [name for at, name in enumerate(classes) if at not in rows]
+    kept = f"Its head is matched by class name, and has {len(rows)} of these {len(classes)} classes."
+    return [kept + (f" Starting from random weights: {listed(new)}." if new else "")]
+
+
+def _drop_foreign_heads(given: State, own: State, heads: list[str], is_named: bool) -> list[str]:
     def fits(head: str) -> bool:
         return all(key in given and given[key].shape == own[key].shape for key in own if key.startswith(head))
 
@@ -104,7 +131,10 @@ def _drop_foreign_heads(given: State, own: State, heads: list[str]) -> list[str]
         del given[key]
     sentences = (
         (new, "It has no head for these classes. Starting from random weights: {}."),
-        (kept, "Its head ({}) fits and is kept, which is right only if it had these classes in this order."),
+        (
+            [] if is_named else kept,
+            "Its head ({}) fits and is kept, which is right only if it had these classes in this order.",
+        ),
     )
     return [text.format(", ".join(head.rstrip(".") for head in names)) for names, text in sentences if names]
 

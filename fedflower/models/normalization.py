@@ -1,4 +1,4 @@
-"""The pixel mean and standard deviation with which a model's published weights were trained."""
+"""The pixel mean and standard deviation with which a run's first weights were trained."""
 
 import numpy as np
 
@@ -6,9 +6,12 @@ from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.data.dataset import Channels
 from fedflower.models.names import timm_name, timm_weights
+from fedflower.models.provenance import provenance_of
 
 
 def published_normalization(config: Config) -> tuple[Channels, Channels]:
+    if provenance := provenance_of(config):
+        return provenance.normalization.mean, provenance.normalization.std
     if not (name := timm_name(config.model)):
         raise InputError(
             f"normalization = model needs one of timm's models, and model = {config.model!r} is not one. "
@@ -19,14 +22,16 @@ def published_normalization(config: Config) -> tuple[Channels, Channels]:
 
 
 def normalization_notes(config: Config, mean: Channels, std: Channels) -> list[str]:
-    """A warning if the run starts from trained weights, and scales pixels in another way than timm gives for them."""
-    if not (timm_name(config.model) and (config.pretrained or config.init_weights)):
+    """A warning if the run starts from trained weights, and scales pixels in another way than their training did."""
+    is_own = provenance_of(config) is not None
+    if not (is_own or (timm_name(config.model) and (config.pretrained or config.init_weights))):
         return []
     own = published_normalization(config)
     if np.allclose(own, (mean, std), atol=0.005):
         return []
+    weights = f"The weights in {config.init_weights}" if is_own else f"The published weights of {config.model}"
     return [
-        f"The published weights of {config.model} were trained on pixels with {_described(*own)}, but "
+        f"{weights} were trained on pixels with {_described(*own)}, but "
         f"normalization = {config.normalization} gives {_described(mean, std)}. To use theirs, set "
         "normalization = model."
     ]

@@ -29,11 +29,12 @@ def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) ->
     rule = "".join(f" and {changes[key]}" for key in ("local-rule", "aggregator", "compression") if key in changes)
     notes = [f"Training {config.model} with {mode}{rule}, on {hosts}."]
     if inputs.dataset and not any(roster.fingerprints.values()):
-        notes.append(f"{describe_split(inputs.rows)}.")
+        notes.append(f"Partition {config.partition}: {describe_split(inputs.rows)}.")
+    notes += experiment.choices
     notes += inputs.dataset.notes if inputs.dataset else ()
     notes += experiment.rule.opening_notes(config, experiment.network)
     notes += experiment.notes
-    for key in (key for key in config.unread_keys() if key in changes):
+    for key in (key for key in config.unread_keys() if key in changes and not checkpoint.round):
         notes.append(f"{key} = {changes[key]!s:.60} has no effect here. It is read only where {read_where(KEYS[key])}.")
     if config.device != "cuda" and (cause := why_no_gpu()):
         notes.append(cause)

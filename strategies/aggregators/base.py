@@ -13,12 +13,18 @@ from ..model_stack import Models
 from ..part import Configurable
 from ..store import ModelFile, ModelStore
 
+LEAST_TO_OUTVOTE = 3
+
 Weighted = tuple[int, Model, float]
 """A client, its model and its weight."""
 
 
 class Aggregator(Configurable):
     """Override `combine` for a rule that treats each position by itself, or `aggregate` for one that needs more."""
+
+    @classmethod
+    def check_count(cls, config: Any, models: int, cause: str) -> None:
+        """Refuse a new run in which it would get only so many models. `cause` says why, and what would give more."""
 
     def combine(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """One row from `values`, which has a row per model. The `weights` of the models sum to 1."""
@@ -71,7 +77,19 @@ class Mean(Aggregator):
         return average.result() if average.weight else None
 
 
-class UnweightedAggregator(Aggregator):
+class RobustAggregator(Aggregator):
+    """It outvotes a bad model, which takes two good ones."""
+
+    @classmethod
+    def check_count(cls, config: Any, models: int, cause: str) -> None:
+        if models < LEAST_TO_OUTVOTE:
+            raise InputError(
+                f"aggregator = {config.aggregator} needs three models to outvote a bad one, and {cause}, or set "
+                "aggregator = mean."
+            )
+
+
+class UnweightedAggregator(RobustAggregator):
     """Every model counts once, so that no client can claim a larger say."""
 
     @classmethod

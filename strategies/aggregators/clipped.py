@@ -10,12 +10,12 @@ import numpy as np
 
 from ..arrays import Average, Model, squared_distance, without_parts
 from ..model_stack import Models
-from .base import Aggregator
+from .base import RobustAggregator
 
 _ITERATIONS = 3
 
 
-class CentredClipping(Aggregator):
+class CentredClipping(RobustAggregator):
     name, label = "clipped", "centred clipping"
     exact_on_fast_path = True
 

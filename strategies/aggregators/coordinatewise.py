@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from fedflower.base.errors import InputError
+
 from .base import UnweightedAggregator, faulty_count
 
 
@@ -29,6 +31,12 @@ class TrimmedMean(UnweightedAggregator):
     @classmethod
     def from_config(cls, config: Any) -> Self:
         return cls(config.trimmed_mean_share)
+
+    @classmethod
+    def check_count(cls, config: Any, models: int, cause: str) -> None:
+        super().check_count(config, models, cause)
+        if not config.trimmed_mean_share:
+            raise InputError("trimmed-mean-share = 0 cuts nothing. Raise it, or set aggregator = mean.")
 
     def combine(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return _middle_mean(values, faulty_count(self.share, len(values)))

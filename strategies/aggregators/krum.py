@@ -8,6 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from fedflower.base.errors import InputError
+
 from ..arrays import Model, is_float, without_parts
 from ..model_stack import Models
 from .base import UnweightedAggregator, faulty_count
@@ -23,6 +25,15 @@ class Krum(UnweightedAggregator):
     @classmethod
     def from_config(cls, config: Any) -> Self:
         return cls(config.krum_faulty_share, config.krum_kept)
+
+    @classmethod
+    def check_count(cls, config: Any, models: int, cause: str) -> None:
+        super().check_count(config, models, cause)
+        if (config.krum_kept or models - faulty_count(config.krum_faulty_share, models)) >= models:
+            raise InputError(
+                f"krum-kept = {config.krum_kept} with krum-faulty-share = {config.krum_faulty_share:g} keeps all of "
+                f"{models} models, which is their mean. Set krum-kept between 1 and {models - 1}."
+            )
 
     def aggregate(self, models: Models) -> Model:
         faulty = faulty_count(self.faulty_share, len(models))

@@ -77,7 +77,6 @@ def test_sweeps_are_valid(name):
         ("learning-rate=0,1", "learning-rate = '0,1'"),
         ("fast-path=maybe", "fast-path = 'maybe': it must be of type boolean."),
         ("strategy=gosip", "Did you mean 'gossip'?"),
-        ("clients-per-round=101", "exceeds num-clients = 100"),
         ("keep-rounds=31", "Choose from 1 to 30"),
         ("keep-clients=a", "keep-clients: cannot read 'a'"),
         ("seed", "needs the form KEY=VALUE"),

@@ -27,7 +27,7 @@ CIFAR_SHAPED = labelled([5000] * 10)
 
 
 def split(dataset, **keys):
-    return split_clients(Config.parse(keys), dataset)
+    return split_clients(Config.parse({"dirichlet_disjoint": False} | keys), dataset)
 
 
 def distinct(rows):

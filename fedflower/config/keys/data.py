@@ -12,6 +12,7 @@ DEVICE_DATA = "devices"
 AUTO_RANGE, FULL_RANGE = "auto", "full"
 NONE = "none"
 _DIRICHLET = when("partition", "dirichlet")
+_DEALT = when("partition", "dirichlet", "labels", "iid")
 
 
 def pixel_bounds(text: str) -> tuple[float, float]:
@@ -39,7 +40,7 @@ class DataKeys(Keys):
         names=lambda: ("digits", "cifar10", DEVICE_DATA), path="server", names_itself=True, changes_on_resume=True,
         min_length=1,
     )  # fmt: skip
-    image_size: int = key(0, "Side in pixels at which images are cached; 0 chooses from the data", ge=0, le=1024)
+    image_size: int = key(0, "Side in pixels at which images are cached; 0 suits model and data", ge=0, le=1024)
     image_column: str = _reading_key("", "Image column of a Hub, Parquet or CSV set; empty finds it")
     label_column: str = _reading_key("", "Label column; empty finds it")
     client_column: str = _reading_key(
@@ -86,14 +87,15 @@ class SplitKeys(Keys):
     owner = "split"
 
     partition: Literal["dirichlet", "labels", "iid", "natural"] = key(
-        "dirichlet", "How images are dealt to clients", names_itself=True, reads_data=True
-    )
+        "dirichlet", "How images are dealt to clients; `auto` is natural where the data names owners, else dirichlet",
+        is_automatic=True, names_itself=True, reads_data=True,
+    )  # fmt: skip
     dirichlet_alpha: float = key(
         0.1, "Label skew: smaller is more skewed", read=_DIRICHLET, ge=1e-4, le=1e6, changes_step_cost=False
     )
-    dirichlet_disjoint: bool = key(False, "Never give one image to two clients", read=_DIRICHLET)
+    dirichlet_disjoint: bool = key(True, "Deal no image twice, under any of these partitions", read=_DEALT)
     labels_per_client: int = key(4, "Consecutive labels per client", read=when("partition", "labels"), ge=1, le=100_000)
     samples_per_client: int = key(
-        0, "Images per client; 0 is an equal share of all", read=when("partition", "dirichlet", "labels", "iid"),
+        0, "Images per client; 0 is an equal share of all", read=_DEALT,
         ge=0, le=10**7, changes_step_cost=False,
     )  # fmt: skip

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 MAX_CLIENTS = 20_000
 MAX_ROUNDS = 1_000_000
+AUTO = "auto"
 
 
 class Role(StrEnum):
@@ -72,6 +73,8 @@ class Declaration:
     stays_on_server: bool = False
     reads_data: bool = False
     """It says how a data set's files are read, so `evaluate` takes it too."""
+    is_automatic: bool = False
+    """Its default is `auto`, which the product settles. The declared value holds where nothing speaks for another."""
     changes_on_resume: bool = False
     """A resumed run may change it, although it is not operational."""
     changes_step_cost: bool = True

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from fedflower.config.keys.declaration import Keys, Role, When, key
+from fedflower.config.keys.declaration import AUTO, Keys, Role, When, key
 
 
 class FaultKeys(Keys):
@@ -53,9 +53,9 @@ class FaultKeys(Keys):
             raise ValueError(f"devices = {text!r} names no device. Write names with commas between them.")
         if twice := [name for name, count in Counter(map(str.casefold, names)).items() if count > 1]:
             raise ValueError(f"devices names {twice[0]!r} twice.")
-        # Flower fills in every default, so a default cannot be told from a choice.
+        # The presets name the usual count, and serve named devices too.
         default = cls.model_fields["num_clients"].default
-        if (chosen := values.get("num-clients", default)) not in (default, len(names)):
+        if (chosen := values.get("num-clients", default)) not in (AUTO, default, len(names)):
             raise ValueError(f"num-clients = {chosen}, but devices names {len(names)}. Set num-clients = {len(names)}.")
         return {**values, "devices": ",".join(names), "num-clients": len(names)}
 

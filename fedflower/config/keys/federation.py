@@ -26,8 +26,9 @@ class FederationKeys(Keys):
         names=lambda: _built_in("STRATEGIES"), plugin="class", names_itself=True,
     )  # fmt: skip
     num_clients: int = key(
-        100, "Data owners, whatever the number of SuperNodes", ge=1, le=MAX_CLIENTS, changes_step_cost=False
-    )
+        100, "Data owners; `auto` counts the data's own, or is 100 as far as the images suffice",
+        is_automatic=True, ge=1, le=MAX_CLIENTS, changes_step_cost=False,
+    )  # fmt: skip
     num_server_rounds: int = key(
         30, "Rounds of training", ge=1, le=MAX_ROUNDS, changes_on_resume=True, changes_step_cost=False
     )
@@ -47,8 +48,8 @@ class StrategyKeys(Keys):
         read=When("either is your own", lambda config, _: ":" in config.strategy + config.server_optimizer),
     )
     fraction_train: float = key(
-        0.1, "Share of the clients that are sampled in each round", Role.METHOD,
-        read=BY_STRATEGY, gt=0, le=1, changes_step_cost=False,
+        0.1, "Share of the clients that are sampled in each round; `auto` is a tenth, and at least ten", Role.METHOD,
+        is_automatic=True, read=BY_STRATEGY, gt=0, le=1, changes_step_cost=False,
     )  # fmt: skip
     clients_per_round: int = key(
         0, "Exact count; above 0 it wins over `fraction-train`", Role.METHOD,

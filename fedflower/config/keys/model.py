@@ -22,7 +22,10 @@ class ModelKeys(Keys):
     init_weights: str = key(
         "", "A safetensors state dict to start from; wins over `pretrained`", path="server", stays_on_server=True
     )
-    input_size: int = key(0, "Side that the model sees; 0 is a timm model's own, else the cached size", ge=0, le=1024)
-    normalization: Literal["dataset", "half", "imagenet", "model"] = key(
-        "dataset", "Source of the pixel mean and deviation; `model` takes those of a timm model's published weights"
+    input_size: int = key(
+        0, "Side that the model sees; 0 is that of its first weights or of timm, else the cached size", ge=0, le=1024
     )
+    normalization: Literal["dataset", "half", "imagenet", "model"] = key(
+        "dataset", "Source of the pixel mean and deviation; `auto` is `model`, the first weights' own, where known",
+        is_automatic=True,
+    )  # fmt: skip

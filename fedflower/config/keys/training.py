@@ -42,8 +42,12 @@ class TrainingKeys(Keys):
 class OptimizerKeys(Keys):
     owner = "optimizer"
 
-    optimizer: Literal["sgd", "adamw"] = key("sgd", "The local optimizer")
-    learning_rate: float = key(0.1, "Step size before the schedule", ge=0, le=100)
+    optimizer: Literal["sgd", "adamw"] = key(
+        "sgd", "The local optimizer; `auto` is adamw to fine-tune trained weights, else sgd", is_automatic=True
+    )
+    learning_rate: float = key(
+        0.1, "Step size before the schedule; `auto` suits the optimizer and the model", is_automatic=True, ge=0, le=100
+    )
     momentum: float = key(0.0, "Momentum", read=when("optimizer", "sgd"), ge=0, lt=1)
     weight_decay: float = key(0.001, "L2 term of `sgd`, decoupled decay of `adamw`", ge=0, le=10)
 

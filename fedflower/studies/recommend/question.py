@@ -9,9 +9,9 @@ from typing import Any
 
 from fedflower.base.errors import InputError
 from fedflower.config import DEVICE_DATA, OPERATIONAL_KEYS, Config, Scalar
-from fedflower.data import load_dataset
+from fedflower.data.owners import with_partition
+from fedflower.experiment.choices import as_the_model_sees, settle
 from fedflower.experiment.forecast import Forecast
-from fedflower.experiment.graphs import with_embedded_topology
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
 from fedflower.launch.preflight import local_inputs
@@ -25,8 +25,7 @@ Settings = Mapping[str, Scalar]
 # For what the user leaves open. The plan must deploy as it was tested, and devices cannot normalize by all sites'
 # pixels. Balanced accuracy is the same as accuracy where the classes are balanced, so one measure serves every seed.
 _DEFAULTS: Settings = {
-    "validation-share": 0.15, "select-by": "balanced-accuracy", "batch-size": 20, "normalization": "half",
-    "fraction-train": 1.0, "dirichlet-disjoint": True,
+    "validation-share": 0.15, "select-by": "balanced-accuracy", "batch-size": 20, "fraction-train": 1.0,
 }  # fmt: skip
 _DEFAULT_CLIENTS = 12
 _IMAGES_PER_RUN, _PASSES = 150_000, (5, 20)
@@ -84,7 +83,9 @@ class Question:
             raise InputError(
                 f"recommend runs strategy = {config.strategy} by itself, as a baseline. Leave that key out."
             )
-        inputs = local_inputs(with_embedded_topology(_with_its_sites(config, given)))
+        inputs = local_inputs(_with_its_sites(config))
+        if config.is_auto("normalization") and inputs.config.normalization == "dataset":
+            inputs = replace(inputs, config=inputs.config.replace(normalization="half"))
         assert inputs.dataset is not None
         inputs.links()
         changes: dict[str, Scalar] = {"image_size": inputs.image_size, "pixel_range": inputs.data_config.pixel_range}
@@ -192,22 +193,13 @@ def describe(config: Config) -> str:
     return ", ".join([*parts, f"learning rate {config.learning_rate:g}"])
 
 
-def _with_its_sites(config: Config, given: Settings) -> Config:
+def _with_its_sites(config: Config) -> Config:
     """Data that names its owners has its own split, and its own number of clients."""
     if config.dataset == DEVICE_DATA:
         raise InputError(
             "recommend simulates the fleet, so it needs images here. Give a sample with a folder per site."
         )
-    if config.partition == "natural" or ("partition" not in given and _names_owners(config)):
-        config = config.replace(partition="natural")
-        clients = len(load_dataset(config).owner_names)
-    else:
-        clients = _DEFAULT_CLIENTS
-    return config if {"num-clients", "devices"} & set(given) or not clients else config.replace(num_clients=clients)
-
-
-def _names_owners(config: Config) -> bool:
-    try:
-        return bool(load_dataset(config.replace(partition="natural")).owner_names)
-    except InputError:
-        return False
+    config = with_partition(as_the_model_sees(config))
+    if config.is_auto("num-clients") and config.partition != "natural":
+        return config.replace(num_clients=min(_DEFAULT_CLIENTS, settle(config).num_clients))
+    return config
