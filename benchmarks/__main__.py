@@ -1,4 +1,4 @@
-"""python -m benchmarks [CASE...] [--dataset PATH] [--turns N] [--release DIR] [--pfl PYTHON] [--only NAME...]"""
+"""python -m benchmarks [CASE...] [--dataset PATH] [--turns N] [--pfl PYTHON] [--only NAME...]"""
 
 import argparse
 from collections import defaultdict
@@ -22,13 +22,8 @@ stock_threads = sorted({1, min(2, machine.cores())})
 @dataclass(frozen=True)
 class Options:
     turns: int
-    release: Path | None
     pfl: str | None
     only: list[str]
-
-    @property
-    def checkouts(self) -> dict[str, Path]:
-        return {"fedflower": contenders.THIS_CHECKOUT} | ({"the release": self.release} if self.release else {})
 
 
 def describe(name: str, found: Measurement) -> None:
@@ -51,8 +46,6 @@ def split_round(config: Config, found: Measurement) -> None:
 
 def race(config: Config, options: Options, others: Contenders, cohort_sizes: tuple[int, ...] = ()) -> None:
     ours = {"fedflower": config} | {f"cohorts of {size}": config.replace(cohort_size=size) for size in cohort_sizes}
-    if options.release:
-        others = {"the release": partial(contenders.fedflower, config, options.release), **others}
     others = {name: run for name, run in others.items() if any(word in name for word in options.only or [""])}
     seconds: dict[str, list[float]] = defaultdict(list)
     for _ in range(options.turns):
@@ -112,12 +105,9 @@ def cohort(base: Config, options: Options) -> None:
 
 def server(base: Config, options: Options) -> None:
     """The server's processor time for 500 gossiping ResNets on exp, in the rounds that are not evaluated."""
-    for name, checkout in options.checkouts.items():
-        describe(name, found := contenders.fedflower(large_fleet(base).replace(num_server_rounds=4), checkout))
-        each = " ".join(f"{seconds / 500 * 1e3:.1f}" for seconds in found.server_seconds[:-1])
-        print(
-            f"    the server takes {median(found.server_seconds[:-1]) / 500 * 1e3:.1f} ms per client and round ({each})"
-        )
+    describe("fedflower", found := contenders.fedflower(large_fleet(base).replace(num_server_rounds=4)))
+    each = " ".join(f"{seconds / 500 * 1e3:.1f}" for seconds in found.server_seconds[:-1])
+    print(f"    the server takes {median(found.server_seconds[:-1]) / 500 * 1e3:.1f} ms per client and round ({each})")
 
 
 def large_fleet(base: Config) -> Config:
@@ -160,13 +150,8 @@ def start(base: Config, options: Options) -> None:
     )
     configs = {model: config.replace(model=model) for model in ("resnet18-gn", "cnn")}
     for label, each in (configs | {"the default run": Config().replace(num_server_rounds=2)}).items():
-        times = defaultdict(list)
-        for _ in range(1 + options.turns):  # the first turn warms the caches
-            for name, checkout in options.checkouts.items():
-                times[name].append(contenders.fedflower(each, checkout).first_round_at)
-        print(
-            f"  {label:<26}" + ", ".join(f"{name} {median(own[1:]):.1f} s" for name, own in times.items()), flush=True
-        )
+        times = [contenders.fedflower(each).first_round_at for _ in range(1 + options.turns)]
+        print(f"  {label:<26}{median(times[1:]):.1f} s", flush=True)  # the first turn warms the caches
 
 
 CASES = {case.__name__: case for case in (fedavg, gossip, cnn, cohort, server, overhead, memory, scale, start)}
@@ -176,11 +161,8 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all by default")
     parser.add_argument("--dataset", default="cifar10", help="CIFAR-10, by Hub name or path")
     parser.add_argument("--turns", type=int, default=2, help="how often the contenders take turns")
-    parser.add_argument("--release", type=Path, metavar="DIR", help="a checkout of an earlier version, to compare with")
     parser.add_argument("--pfl", metavar="PYTHON", help="a Python that can import pfl-research and torchvision")
-    parser.add_argument(
-        "--only", nargs="+", default=[], metavar="NAME", help="the rivals: release, plain, stock or pfl"
-    )
+    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="the rivals: plain, stock or pfl")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown case {unknown.pop()!r}; choose from {', '.join(CASES)}")
@@ -191,4 +173,4 @@ if __name__ == "__main__":
     print(f"{machine.processor_name()}, {machine.cores()} cores")
     for case in arguments.cases or CASES:
         print(case, flush=True)
-        CASES[case](shared, Options(arguments.turns, arguments.release, arguments.pfl, arguments.only))
+        CASES[case](shared, Options(arguments.turns, arguments.pfl, arguments.only))

@@ -25,7 +25,7 @@ from fedflower.runs.folder import LOCK_FILE
 from fedflower.runs.reader import read_metrics
 
 STOCK_APP = Path(__file__).parent / "stock-app"
-THIS_CHECKOUT = Path(__file__).resolve().parents[1]
+CHECKOUT = Path(__file__).resolve().parents[1]
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,16 @@ class Measurement:
     """User and system time of the server's process, from each round's end to the next."""
 
 
-def fedflower(config: Config, checkout: Path = THIS_CHECKOUT) -> Measurement:
+def fedflower(config: Config) -> Measurement:
     # Beside the checkout, since a temporary folder may be in memory.
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=Path.cwd()) as scratch, MemoryWatch() as memory:
         file, metrics = Path(scratch, "config.toml"), Path(scratch, "run", "metrics.jsonl")
         file.write_text(tomli_w.dumps(config.replace(report=False).changes()))
         command = [sys.executable, "-m", "fedflower", "run", str(file), "--out", str(metrics.parent)]
-        environment = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
+        environment = {**os.environ, "PYTHONPATH": str(CHECKOUT)}
         ends, used, server = [time.time()], [], None
         with subprocess.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=environment, cwd=checkout
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=environment, cwd=CHECKOUT
         ) as process:
             while process.poll() is None:
                 time.sleep(0.05)

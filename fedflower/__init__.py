@@ -4,8 +4,6 @@ import os
 from importlib import import_module
 from typing import Any
 
-from fedflower.base.released import MOVED, serve_released_paths
-
 __version__ = "0.1.0"
 
 __all__ = ["Config", "InputError", "Run", "RunError", "check", "load_config", "load_model", "load_run", "resume", "run"]
@@ -15,13 +13,9 @@ __all__ = ["Config", "InputError", "Run", "RunError", "check", "load_config", "l
 if not os.path.isdir(os.path.join(__path__[0], "strategies")):
     __path__.append(os.path.dirname(__path__[0]))
 
-serve_released_paths()
-
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that `fedflower --help` and Flower's own validation stay quick. __init__.pyi has the types.
     if name in __all__:
         return getattr(import_module("fedflower.api"), name)
-    if name in MOVED:
-        return import_module(f"fedflower.{name}")
     raise AttributeError(f"module 'fedflower' has no attribute {name!r}")
