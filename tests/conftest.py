@@ -5,6 +5,8 @@ from hypothesis import settings
 
 from tests.support import ROOT
 
+PLUGIN_FOLDERS = [ROOT / "examples", ROOT / "tests" / "fixtures" / "code"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
@@ -19,11 +21,12 @@ def private_environment(tmp_path_factory):
             "FLWR_TELEMETRY_ENABLED": 0,
             "FLWR_DISABLE_UPDATE_CHECK": 1,
             "RAY_USAGE_STATS_ENABLED": 0,
-            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
+            "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *PLUGIN_FOLDERS])),
         }.items():
             patch.setenv(name, str(value))
         patch.delenv("RAY_ADDRESS", raising=False)
-        patch.syspath_prepend(ROOT / "examples")
+        for folder in PLUGIN_FOLDERS:
+            patch.syspath_prepend(folder)
         yield
 
 

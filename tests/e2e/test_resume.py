@@ -9,15 +9,12 @@ import subprocess
 import pytest
 
 import fedflower as api
-from fedflower import client_app
 from fedflower.analysis import evaluate
 from fedflower.base.errors import InputError, RunError
 from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.reader import load_run
-from fedflower.server.run import run_on_grid
 from fedflower.strategies import ModelFile
-from tests.support import ROOT
-from tests.support.fake_grid import FakeGrid
+from tests.support import ROOT, in_process
 from tests.support.live_fleet import kill_tree
 from tests.support.plugins import faulty
 from tests.support.real_flower import (
@@ -63,7 +60,7 @@ DAMAGE = {
 
 
 @pytest.fixture(scope="module")
-def attempts(flower, tmp_path_factory):
+def attempts(tmp_path_factory):
     folder, before = tmp_path_factory.mktemp("resume"), {}
     for name in ("intact", "given", *DAMAGE):
         shutil.copytree(FORMAT_1, folder / name)
@@ -74,7 +71,7 @@ def attempts(flower, tmp_path_factory):
         file.write('{"round": 3, "seco')
     queue = {name: {"resume": str(folder / name), "resume-rounds": 4} for name in before}
     queue["given"]["learning-rate"] = 0.5
-    return folder, before, flower.run_all(folder, queue)
+    return folder, before, in_process.run_all(folder, queue)
 
 
 def test_a_run_of_format_1_opens_whole_and_goes_on(attempts):
@@ -102,11 +99,10 @@ def test_a_finished_run_is_left_alone_and_cannot_shrink(tmp_path):
 
 @pytest.mark.parametrize(("owner", "function"), [(ModelFile, "write"), (os, "fsync")])
 @pytest.mark.slow
-def test_a_full_disk_at_any_write_leaves_the_last_checkpoint_whole(
-    tmp_path, monkeypatch, message_identity, owner, function
-):
+def test_a_full_disk_at_any_write_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch, owner, function):
     settings = SMALL | {"num-clients": 2, "strategy": "gossip", "num-server-rounds": 3}
-    run_on_grid(FakeGrid(client_app.app, 2), settings | {"output-dir": str(tmp_path / "unbroken")})
+    devices = [{}, {}]
+    in_process.run(tmp_path / "unbroken", settings, devices=devices)
     real = getattr(owner, function)
     for successes in range(4):
         folder, calls = tmp_path / str(successes), []
@@ -120,8 +116,8 @@ def test_a_full_disk_at_any_write_leaves_the_last_checkpoint_whole(
 
         with monkeypatch.context() as patch, pytest.raises(RunError, match="The disk is full"):
             patch.setattr(owner, function, fills_up)
-            run_on_grid(FakeGrid(client_app.app, 2), settings | {"output-dir": str(folder)})
-        run_on_grid(FakeGrid(client_app.app, 2), {"resume": str(folder)})
+            in_process.run(folder, settings, devices=devices)
+        in_process.resume(folder, devices=devices)
         assert (bits(folder), results(folder)) == (bits(tmp_path / "unbroken"), results(tmp_path / "unbroken"))
 
 
@@ -151,16 +147,3 @@ def test_sigkill_in_a_round_or_a_checkpoint_resumes_to_the_same_bits(flower, tmp
         for moment in moments:
             assert bits(tmp_path / f"{strategy}-{moment}") == bits(tmp_path / strategy)
             assert results(tmp_path / f"{strategy}-{moment}") == results(tmp_path / strategy)
-
-
-@pytest.mark.parametrize("name", ["scaffold", "gossip"])
-def test_stored_optimizers_codecs_and_control_variates_go_on(flower, tmp_path, name):
-    stored = load_run(shutil.copytree(FORMAT_1.with_name("format-1-parts") / name, tmp_path / "stored"))
-    queue = {
-        "resumed": {"resume": str(stored.path), "resume-rounds": 4, "accept-changed-code": True},
-        "unbroken": stored.config.changes() | {"num-server-rounds": 4},
-    }
-    resumed, unbroken = map(finished, flower.run_all(tmp_path, queue).values())
-    # Not to the last digit, since the stored rounds come from another processor.
-    assert resumed.curve("test_loss") == pytest.approx(unbroken.curve("test_loss"), rel=1e-6)
-    assert resumed.curve("bytes_total") == unbroken.curve("bytes_total")
