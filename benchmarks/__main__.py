@@ -167,6 +167,7 @@ if __name__ == "__main__":
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown case {unknown.pop()!r}; choose from {', '.join(CASES)}")
     recipe = {"model": "resnet18-gn", "samples-per-client": 100, "batch-size": 40, "eval-every": 0, "eval-samples": 100}
+    recipe |= {"num-clients": 100, "fraction-train": 0.1, "partition": "dirichlet", "dirichlet-disjoint": False}
     dataset = str(path.resolve()) if (path := Path(arguments.dataset)).exists() else arguments.dataset
     shared = Config.parse({**recipe, "dataset": dataset, "device": "cpu"})
     load_dataset(shared)

@@ -20,9 +20,9 @@ from benchmarks.memory import MemoryWatch
 from fedflower.base import machine
 from fedflower.config import Config
 from fedflower.experiment.inputs import Inputs
-from fedflower.launch.superlink import private_superlink
 from fedflower.runs.folder import LOCK_FILE
 from fedflower.runs.reader import read_metrics
+from tests.support.superlink import local_superlink
 
 STOCK_APP = Path(__file__).parent / "stock-app"
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -78,9 +78,8 @@ def _holder_of(lock: Path) -> psutil.Process:
 
 
 def stock_flower(config: Config, threads: int) -> Measurement:
-    with tempfile.TemporaryDirectory() as folder, MemoryWatch() as memory, private_superlink() as connection:
+    with tempfile.TemporaryDirectory() as folder, MemoryWatch() as memory, local_superlink() as environment:
         _write_job(Path(folder), config, threads)
-        connection.wait_until_ready()
         federation = f"num-supernodes={config.num_clients} client-resources-num-cpus={threads}"
         command = [
             "flwr",
@@ -92,7 +91,7 @@ def stock_flower(config: Config, threads: int) -> Measurement:
             "--federation-config",
             federation,
         ]
-        log = subprocess.run(command, env=connection.environment, capture_output=True, text=True, check=True)
+        log = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
         if not Path(folder, "times.json").exists():
             raise RuntimeError(log.stdout[-3000:])
         return Measurement(_round_seconds(Path(folder)), memory.peak())
@@ -124,7 +123,7 @@ def _write_job(folder: Path, config: Config, threads: int) -> None:
     rows, train = np.stack(inputs.rows), inputs.dataset.train
     np.savez(folder / "clients.npz", images=train.images[rows], labels=train.labels[rows])
     graph = inputs.topology and [[part.tolist() for part in inputs.topology.row(c, 1)] for c in range(len(rows))]
-    job = {**config.to_dict(), "threads": threads, "cores": machine.cores(), "rows": graph}
+    job = {**inputs.config.to_dict(), "threads": threads, "cores": machine.cores(), "rows": graph}
     (folder / "job.json").write_text(json.dumps(job))
 
 

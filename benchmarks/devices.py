@@ -47,9 +47,8 @@ def measure(fleet: LiveFleet, folder: Path, rounds: int, checkout: Path, setting
     count, last = len(fleet.spec.devices), WARM_UP_ROUNDS + rounds
     settings = [f"num-clients={count}", f"num-server-rounds={last + 1}", "fraction-train=1", "eval-every=0", *settings]
     command = [sys.executable, "-m", "fedflower", "run", "--superlink", "fleet", "--out", str(folder)]
-    command += [
-        word for setting in ["samples-per-client=100", "local-epochs=1", *settings] for word in ("--set", setting)
-    ]
+    settings = ["samples-per-client=100", "dirichlet-disjoint=false", "local-epochs=1", *settings]
+    command += [word for setting in settings for word in ("--set", setting)]
     run = subprocess.Popen(command, cwd=checkout, env=fleet.env | {"PYTHONPATH": str(checkout)})
 
     def device(index: int) -> list[psutil.Process]:

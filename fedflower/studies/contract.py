@@ -21,7 +21,7 @@ _BASE: dict[str, Scalar] = {
     "num-clients": 5, "fraction-train": 0.8, "samples-per-client": 80, "dirichlet-alpha": 1.0, "local-epochs": 2,
     "batch-size": 16, "num-server-rounds": _ROUNDS, "schedule-rounds": _ROUNDS, "eval-every": 3, "topology": "ring",
     "model": "fedflower.models.probe:probe", "personalised-samples": 50, "fedala-max-epochs": 3, "fedbabu-epochs": 1,
-    "device": "cpu", "report": False,
+    "dirichlet-disjoint": False, "device": "cpu", "report": False,
 }  # fmt: skip
 _DROPOUTS: dict[str, Scalar] = {"dropout-rate": 0.25, "quorum": 0.0}
 _LEAST_ACCURACY = 0.5
@@ -93,16 +93,16 @@ def check_contract(settings: Mapping[str, Any], folder: Path, quiet: bool = Fals
     from fedflower.experiment.planning import place
     from fedflower.launch.preflight import check_run
     from fedflower.launch.runner import simulate
-    from fedflower.launch.superlink import private_superlink
+    from fedflower.launch.simulation import simulation_runtime
 
     contracts = contracts_for(settings, folder)
     queue = {(contract.case, name): run for contract in contracts for name, run in contract.queue().items()}
-    with private_superlink() as connection, Display([" ".join(name) for name in queue], quiet, terse=True) as display:
+    with simulation_runtime() as runtime, Display([" ".join(name) for name in queue], quiet, terse=True) as display:
         placement, *_ = [
             place(check_run(contract.config.replace(output_dir=str(contract.folder)))) for contract in contracts
         ]
         folder.mkdir(parents=True, exist_ok=True)
-        simulate(connection, list(queue.values()), placement, 1, None, display, folder / LOG_FILE)
+        simulate(runtime, list(queue.values()), placement, 1, None, display, folder / LOG_FILE)
     outcomes = dict(zip(queue, display.outcomes, strict=True))
     return [
         check

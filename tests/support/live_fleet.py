@@ -20,6 +20,7 @@ from fedflower.fleet.control import connect
 from fedflower.fleet.services import NO_TELEMETRY, Service, superlink_service, supernode_service
 from fedflower.fleet.spec import LOOPBACK
 from fedflower.fleet.stored import StoredFleet
+from fedflower.fleet.systemd import read_setting, render_unit
 from tests.support.real_flower import alive
 from tests.support.relay import Relay
 
@@ -344,15 +345,23 @@ class LiveFleet:
 
     def _start_service(self, service: Service, log: Path) -> None:
         Path(service.working_dir).mkdir(parents=True, exist_ok=True)
-        self._start(service.command, self.env | service.environment | self._overrides, Path(service.working_dir), log)
+        (umask,) = read_setting(render_unit(service, self.spec.user), "UMask") or ["022"]
+        env = self.env | service.environment | self._overrides
+        self._start(service.command, env, Path(service.working_dir), log, int(umask, 8))
 
-    def _start(self, command: Sequence[str], env: Mapping[str, str], folder: Path, log: Path) -> None:
+    def _start(self, command: Sequence[str], env: Mapping[str, str], folder: Path, log: Path, umask: int = -1) -> None:
         if log in self._processes and self._processes[log].poll() is None:
             raise RuntimeError(f"{log.stem} is already running.")
         with log.open("ab") as output:
             self._log_offsets[log] = output.tell()
             self._processes[log] = subprocess.Popen(
-                command, env=env, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
+                command,
+                env=env,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                umask=umask,
             )
 
     def _wait_for_port(self, port: int, log: Path) -> None:
