@@ -10,8 +10,9 @@ from flwr.clientapp import ClientApp
 from flwr.common import log
 from flwr.common.constant import ErrorCode
 
+from fedflower.base.patches import mend_the_simulation
 from fedflower.client.answers import answer
-from fedflower.client.ray_pool import mend_flowers_pool
+from fedflower.client.causes import cause_of, is_simulated
 from fedflower.client.warm import TrainerError, WarmTrainer, idle_seconds
 
 app = ClientApp()
@@ -19,11 +20,7 @@ app = ClientApp()
 
 @app.query()
 def query(message: Message, context: Context) -> Message:
-    if "farewell" not in message.content["config"]:
-        return _reply(MessageType.QUERY, message, context)
-    if trainer := _warm_trainer(context):
-        trainer.dismiss()
-    return Message(RecordDict(), reply_to=message)
+    return _reply(MessageType.QUERY, message, context)
 
 
 @app.train()
@@ -37,12 +34,23 @@ def evaluate(message: Message, context: Context) -> Message:
 
 
 def _reply(kind: str, message: Message, context: Context) -> Message:
-    if not (trainer := _warm_trainer(context)):
-        return Message(answer(kind, message.content, context.node_config), reply_to=message)
     try:
-        return Message(trainer.answer(kind, message.content), reply_to=message)
-    except TrainerError as error:
-        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, str(error)), reply_to=message)
+        return Message(_answer(kind, message.content, context), reply_to=message)
+    except Exception as error:
+        if is_simulated():
+            raise
+        # Flower would send the server the error's own words.
+        cause = str(error) if isinstance(error, TrainerError) else cause_of(error)
+        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, cause), reply_to=message)
+
+
+def _answer(kind: str, content: RecordDict, context: Context) -> RecordDict:
+    trainer = _warm_trainer(context)
+    if "farewell" not in content["config"]:
+        return trainer.answer(kind, content) if trainer else answer(kind, content, context.node_config)
+    if trainer:
+        trainer.dismiss()
+    return RecordDict()
 
 
 def _warm_trainer(context: Context) -> WarmTrainer | None:
@@ -57,4 +65,4 @@ def _warm_trainer(context: Context) -> WarmTrainer | None:
         return None
 
 
-mend_flowers_pool()
+mend_the_simulation()

@@ -1,16 +1,19 @@
 """What a node builds once for a run: its data, its network, and the clients' side of the run's parts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from flwr.app import RecordDict, UserConfig
 
-from fedflower.base.errors import InputError
 from fedflower.base.plugins import loaded_hash
-from fedflower.client.node import device_budget, own_dataset, own_split, told_fingerprint
+from fedflower.client.causes import TellableError, is_simulated
+from fedflower.client.node import device_budget
+from fedflower.client.own_images import Rows, copy_of_the_servers, own_images
 from fedflower.client.resident_models import ResidentModels
-from fedflower.data import load_dataset, relabel
+from fedflower.data import Dataset, cache, load_dataset, relabel
 from fedflower.experiment.worker import Worker, structure_of
 from fedflower.models.architectures import Architecture
 from fedflower.models.network import Network
@@ -28,22 +31,22 @@ class Equipment:
         self.job, config = job, job.config
         for spec, expected in job.plugin_hashes.items():
             if loaded_hash(spec) != expected:
-                raise InputError(f"its copy of {spec} is missing, or differs from the server's")
+                raise TellableError(f"its copy of {spec} is missing, or differs from the server's")
         self.budget = device_budget(node_config)
         if self.budget:
             self.budget.check_run(config)
         set_up_process(config)
-        if own_data := str(node_config.get("dataset", "")):
-            own = own_dataset(own_data, config, job.image_size, job.server_has_test)
-            dataset, self.fingerprint = relabel(own, job.classes), told_fingerprint(own, config, node_config)
-            self.own_rows, self.own_validation_rows = own_split(own, config)
+        if has_own_data := bool(node_config.get("dataset")):
+            own = own_images(node_config, config, job)
+            dataset, self.fingerprint, rows = relabel(own.dataset, job.classes), own.fingerprint, own.rows
+            dataset = dataset if rows.test is None else replace(dataset, test=dataset.train)
         else:
-            dataset = load_dataset(config)
-            self.fingerprint = dataset.fingerprint
-            self.own_rows, self.own_validation_rows = np.arange(len(dataset.train)), np.arange(0)
+            dataset = _the_servers(job) if is_simulated() else copy_of_the_servers(node_config, job)
+            self.fingerprint, rows = dataset.fingerprint, Rows(np.arange(len(dataset.train)), np.arange(0))
+        self.own_rows, self.own_validation_rows = rows.train, rows.validation
         architecture = Architecture.of(config.replace(input_size=job.input_size), len(job.classes), job.image_size)
         network = Network(architecture.build(), architecture, job.fast_path, training_device(config), config.precision)
-        self.worker = Worker(config, network, dataset, job.mean, job.std, job.traits, bool(own_data))
+        self.worker = Worker(config, network, dataset, job.mean, job.std, job.traits, has_own_data, rows.test)
         self.structure = structure_of(network)
         # A strategy that works at the server alone need not be installed on the nodes.
         self.turn = strategy_class(config.strategy).client_turn if job.has_own_turn else Turn
@@ -63,3 +66,9 @@ class Equipment:
         fits = config.num_clients * network.flat.nbytes <= room_for_models(network.device)
         serves = is_plain and fits and ResidentModels.serves(self.job.layout)
         return ResidentModels(config.num_clients, network.flat) if serves else None
+
+
+def _the_servers(job: Job) -> Dataset:
+    """A worker may start late in a run, when the folder has other images than the server read."""
+    cached = cache.open_kept(Path(job.cache_entry)) if job.cache_entry else None
+    return cached if cached and cached.fingerprint == job.fingerprint else load_dataset(job.config)

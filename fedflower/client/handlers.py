@@ -13,6 +13,7 @@ import torch
 from flwr.app import ConfigRecord, MetricRecord, RecordDict, UserConfig
 
 from fedflower.base.errors import InputError
+from fedflower.client.causes import cause_of, is_simulated
 from fedflower.client.deadline import DeadlineExceeded, deadline
 from fedflower.client.equipment import Equipment
 from fedflower.client.visit import StorageError, Visit
@@ -142,9 +143,12 @@ class Client:
         except caught as error:
             reason, by_host = str(error), isinstance(error, StorageError)
             if not isinstance(error, InputError | DeadlineExceeded | StorageError | FloatingPointError):
-                traceback.print_exc()
                 self._has_lost_its_gpu = has_lost_its_gpu()
                 reason, by_host = f"{type(error).__name__}: {error}", self._has_lost_its_gpu or _is_the_machines(error)
+                if is_simulated():
+                    traceback.print_exc()
+            if not (is_simulated() or isinstance(error, DeadlineExceeded)):
+                reason = cause_of(error)
             for slot in slots:
                 if not reply.has_answered(slot):
                     reply.fail(slot, " ".join(reason.split()), by_host)

@@ -10,11 +10,12 @@ from flwr.app import RecordDict, UserConfig
 
 from fedflower.base.errors import InputError
 from fedflower.base.seeds import generator
+from fedflower.client.causes import TellableError
 from fedflower.client.equipment import Equipment
-from fedflower.client.node import state_folder
+from fedflower.client.state import state_folder
 from fedflower.experiment.worker import Task, Trained
 from fedflower.privacy import accounting
-from fedflower.protocol.messages import NOISE, STATE, TASK, TURNS_PAID
+from fedflower.protocol.messages import COUNT, NOISE, STATE, TASK, TURNS_PAID
 from fedflower.runs.client_states import ClientStates
 from fedflower.strategies import Model, Turn, clients_of, from_record, part_of, slot_key, to_record, with_part
 from fedflower.strategies.messages import Encoded
@@ -33,7 +34,7 @@ class StorageError(Exception):
         try:
             yield
         except (OSError, InputError) as error:
-            raise cls(str(error)) from None
+            raise cls(str(error)) from error
 
 
 class Visit:
@@ -69,15 +70,17 @@ class Visit:
         else:
             rows = equipment.own_rows
         rule_state = with_part(with_part(state, _TURN, {}), _MAILBOX, {})
-        noise = cast(float, self._instructions.get(NOISE, 0.0))
-        return Task(self.client, self.server_round, rows, self._start, rule_state, self.turn.correction(), noise)
+        noise, count = cast(float, self._instructions.get(NOISE, 0.0)), cast(int, self._instructions.get(COUNT, 0))
+        return Task(self.client, self.server_round, rows, self._start, rule_state, self.turn.correction(), noise, count)
 
     def pay_for(self, task: Task) -> None:
         """A device enters a private turn in its own books before it trains, so that a repeated message counts too."""
         job, budget = self.equipment.job, self.equipment.budget
+        if job.count_epsilon and not task.count:
+            raise budget.refusal() if budget and budget.epsilon else TellableError("the server lacks its noised count")
         if budget and job.config.dp_level == "image":
-            turn = accounting.Turn.of_images(job.config, len(task.rows), task.noise_multiplier)
-            self.turn.metrics[TURNS_PAID] = budget.pay(job.config, job.run_id, turn)
+            turn = accounting.Turn.of_images(job.config, task.count or len(task.rows), task.noise_multiplier)
+            self.turn.metrics[TURNS_PAID] = budget.pay(job.config, job.run_id, self.client, turn)
 
     def finish(self, trained: Trained, reply: RecordDict) -> Model | Encoded:
         """Stores the client's state, and returns what it sends."""

@@ -6,7 +6,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from flwr.app import RecordDict
 
 from fedflower.client import wire
 from fedflower.client.answers import answer
+from fedflower.client.causes import cause_of
 
 
 def main() -> None:
@@ -39,8 +39,7 @@ def _serve(connection: socket.socket) -> bool:
         try:
             reply, error = answer(header["kind"], content, header["node-config"], stays_warm=True), ""
         except Exception as raised:
-            traceback.print_exc()
-            reply, error = RecordDict(), f"{type(raised).__name__}: {raised}"
+            reply, error = RecordDict(), cause_of(raised)
         del content
         sys.stdout.flush()
         wire.send(connection, {"error": error}, reply)

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+UNREADABLE = "unreadable or without a label"
+
 
 @dataclass
 class Account:

@@ -5,7 +5,6 @@ import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -16,15 +15,14 @@ from fedflower.base.seeds import generator
 from fedflower.base.text import counted
 from fedflower.config.keys.data import AUTO_RANGE, FULL_RANGE
 from fedflower.data import cache
+from fedflower.data.account import UNREADABLE
 from fedflower.data.dataset import Reading
-from fedflower.data.decode import UnreadableImageError, decode_measured, dimensions, quiet_decoders
+from fedflower.data.decode import UnreadableImageError, decode_measured, quiet_decoders
 from fedflower.data.names import listed
 from fedflower.data.pixels import SIXTEEN_BITS, Extent, choose_range
 from fedflower.data.source import NO_LABEL, Encoded, Part, Source
 
-_LARGEST_KEPT_SIZE = 224
-_CHOSEN_SIZES = (32, 64, 128)
-_SIZE_SAMPLE = 1000
+_SIZE_WORTH_THREADS = 64
 _IMAGES_PER_TASK = 32
 _FEW_LEVELS = 3
 _MAX_THREADS = 8
@@ -47,7 +45,7 @@ class _Pass:
 
 
 def write_arrays(
-    source: Source, folder: Path, image_size: int, test_share: float, pixel_range: str = AUTO_RANGE
+    source: Source, folder: Path, size: int, test_share: float, pixel_range: str = AUTO_RANGE
 ) -> cache.EntryFacts:
     account, test_owners = source.account, source.test_owners
     train_rows = np.arange(len(source.train.labels))
@@ -61,7 +59,6 @@ def write_arrays(
         account.take("test images", f"a share of {test_share:g} of each class, held out")
 
     with quiet_decoders():
-        size = image_size or _choose_size(source.train)
         count = sum(len(rows) for _, rows in plan.values())
         cache.require_space(folder, count * (3 * size**2 + 16))
         if count * size > _NOTICEABLE_WORK and sys.stderr.isatty():
@@ -78,7 +75,7 @@ def write_arrays(
         if owners is not None and name in done.kept:
             owners[done.kept[name]].astype(cache.INDEX_TYPE).tofile(folder / f"{name}.owners")
     mean, std = _channel_statistics(folder / "train.images")
-    left_out = account.reasons + Counter({"unreadable or without a label": len(done.unreadable)})
+    left_out = account.reasons + Counter({UNREADABLE: len(done.unreadable)})
     return cache.EntryFacts(
         classes=list(source.classes),
         owner_names=list(source.owner_names),
@@ -133,19 +130,6 @@ def hold_out(labels: np.ndarray, owners: np.ndarray | None, share: float) -> np.
     return mask
 
 
-def _choose_size(part: Part) -> int:
-    count = len(part.labels)
-    shapes = []
-    for row in np.linspace(0, count - 1, min(count, _SIZE_SAMPLE), dtype=int).tolist():
-        with suppress(UnreadableImageError):
-            shapes.append(dimensions(part.fetch([row])[0]))
-    sides = {side for shape in shapes for side in shape}
-    if len(sides) == 1 and max(sides) <= _LARGEST_KEPT_SIZE:
-        return max(sides)
-    typical = np.median([min(shape) for shape in shapes]) if shapes else 0
-    return max((size for size in _CHOSEN_SIZES if size <= typical), default=_CHOSEN_SIZES[0])
-
-
 def _write_splits(plan: Plan, size: int, folder: Path, pixel_range: str) -> _Pass:
     done = _Pass()
     for name, (part, rows) in plan.items():
@@ -170,7 +154,7 @@ def _write_splits(plan: Plan, size: int, folder: Path, pixel_range: str) -> _Pas
 
 def _decode_rows(part: Part, rows: np.ndarray, size: int, pixel_range: str) -> Iterator[Decoded]:
     # Pillow releases the interpreter lock while it decodes, which pays only for images that are not tiny.
-    threads = min(_MAX_THREADS, os.cpu_count() or 1) if size >= _CHOSEN_SIZES[1] else 1
+    threads = min(_MAX_THREADS, os.cpu_count() or 1) if size >= _SIZE_WORTH_THREADS else 1
     pending: deque[Future[list[Decoded]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for start in range(0, len(rows), _IMAGES_PER_TASK):

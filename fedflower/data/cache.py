@@ -1,11 +1,15 @@
-"""The cache of decoded data sets: a folder each, with raw arrays and a manifest that vouches for them."""
+"""The cache of decoded data sets: a folder each, with raw arrays and a manifest that vouches for them.
+
+It holds the images themselves, so only its owner can read it.
+"""
 
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +17,7 @@ from typing import Any
 import numpy as np
 from platformdirs import user_cache_path
 
+from fedflower.base import owner_only
 from fedflower.base.errors import InputError
 from fedflower.base.text import counted
 from fedflower.data.dataset import Dataset, Reading, Split, fingerprint_of
@@ -23,6 +28,7 @@ OWNERS = "train.owners"
 _TEST_OWNERS = "test.owners"
 INDEX_TYPE = "<i8"
 _SPARE_BYTES = 64 * 2**20
+_ENTRY_NAME = re.compile(r".+-[0-9a-f]{16}(-[0-9a-f]{6})?(\.lock|\.partial)?")
 
 
 @dataclass(frozen=True)
@@ -55,11 +61,52 @@ def cache_folder() -> Path:
 
 def open_entry(folder: Path, stamp: str) -> Entry | None:
     """None when the entry is missing, damaged, or made from another state of its source."""
+    _close_entries(folder.parent)
+    return _open(folder, stamp)
+
+
+def folder_of(dataset: Dataset) -> Path:
+    images = dataset.train.images
+    assert isinstance(images, np.memmap)
+    return Path(str(images.filename)).parent
+
+
+def keep(dataset: Dataset, folder: Path) -> None:
+    """Puts its entry where a change of the source cannot replace it. On the cache's own disk that takes no room."""
+    with staging(folder) as partial:
+        for file in folder_of(dataset).iterdir():
+            try:
+                os.link(file, partial / file.name)
+            except OSError:
+                shutil.copy2(file, partial / file.name)
+        if not (entry := _open(partial)) or entry.dataset.fingerprint != dataset.fingerprint:
+            raise InputError("The images changed while they were read. Try again.")
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+
+
+def open_kept(folder: Path) -> Dataset | None:
+    """Whatever has become of its source. None when it is missing or damaged."""
+    return entry.dataset if (entry := _open(folder)) else None
+
+
+def _close_entries(parent: Path) -> None:
+    """Earlier releases left them to the umask. FEDFLOWER_CACHE may name a place that holds other things too."""
+    with suppress(OSError):
+        paths = list(parent.iterdir())
+        ours = [path for path in paths if _ENTRY_NAME.fullmatch(path.name)]
+        for path in ours:
+            if path.stat().st_mode & 0o077:
+                owner_only.close_all(path)
+        if len(ours) == len(paths):
+            owner_only.close(parent)
+
+
+def _open(folder: Path, stamp: str | None = None) -> Entry | None:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if manifest["stamp"] != stamp or manifest["checksum"] != fingerprint_of(
-            manifest["contents"], manifest["files"]
-        ):
+        is_stale = stamp is not None and manifest["stamp"] != stamp
+        if is_stale or manifest["checksum"] != fingerprint_of(manifest["contents"], manifest["files"]):
             return None
         contents, files = EntryFacts(**manifest["contents"]), manifest["files"]
         dataset = _map_dataset(folder, contents, {name: record["sha256"] for name, record in files.items()})
@@ -77,8 +124,8 @@ def locked(folder: Path) -> Iterator[None]:
     from filelock import FileLock
 
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.with_suffix(".lock")).acquire()
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = FileLock(folder.with_suffix(".lock"), mode=0o600).acquire()
     except OSError as error:
         raise InputError(f"Cannot write the data cache: {error}. Set FEDFLOWER_CACHE to a writable folder.") from None
     with lock:
@@ -90,7 +137,7 @@ def staging(folder: Path) -> Iterator[Path]:
     """An empty folder for the lock's holder. Its name is fixed, so the next holder clears what a kill leaves."""
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
+    partial.mkdir(mode=0o700)
     try:
         yield partial
     finally:
@@ -103,6 +150,7 @@ def commit(staged: Path, folder: Path, contents: EntryFacts, stamp: str) -> None
     described = asdict(contents)
     manifest = {"stamp": stamp, "contents": described, "files": files, "checksum": fingerprint_of(described, files)}
     (staged / MANIFEST).write_text(json.dumps(manifest))
+    owner_only.close_all(staged)
     shutil.rmtree(folder, ignore_errors=True)
     staged.rename(folder)
 

@@ -1,5 +1,6 @@
 """The engine: clients' rounds, from the models that they start from to the trained ones."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -39,7 +40,8 @@ class Task:
     state: Model
     correction: Model | None = None
     noise_multiplier: float = 0.0
-    """Under `dp-level = image`."""
+    count: int = 0
+    """Under `dp-level = image`: the noise, and the noised count that stands for the number of rows."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,11 @@ class Worker:
         std: Sequence[float],
         traits: Traits | None = None,
         has_own_data: bool = False,
+        scored_rows: np.ndarray | None = None,
     ) -> None:
+        """`scored_rows` are the rows of the test split that are test images, where not all are."""
         self.config, self.network, self.dataset, self.has_own_data = config, network, dataset, has_own_data
+        self._scored_rows = np.arange(len(dataset.test or ())) if scored_rows is None else scored_rows
         freeze_untrained(config, network)
         self._sequential = (traits or config.traits).sequential
         self._rule_class = rule_class(self.config.local_rule)
@@ -113,7 +118,9 @@ class Worker:
             rule.state[_PRIVATE + name] = tensor.clone()
             tensor.copy_(value)
         model = self._as_sent(task, rule.trainer, self.network.arrays() | (_as_arrays(moments) if travels else {}))
-        metrics["seconds_training"] = time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        # To the microsecond, the time would tell how many images were really drawn.
+        metrics["seconds_training"] = math.ceil(seconds) if task.count and self.has_own_data else seconds
         return Trained(metrics, model, _as_arrays(rule.state), fit.rate_sum)
 
     def _train_together(self, given: Sequence[Task]) -> list[Trained]:
@@ -163,7 +170,7 @@ class Worker:
     def _metrics(self, task: Task, trainer: Trainer, fit: Fit, logged: dict[str, float]) -> dict[str, float]:
         images = trainer.images_seen
         if self.config.dp_level != "none":  # no noise protects a loss, or what a rule logs
-            return {"num-examples": len(task.rows) if images else 0, "images": images}
+            return {"num-examples": len(trainer.data) if images else 0, "images": images}
         metrics: dict[str, float] = {"num-examples": len(task.rows) if fit.images else 0}
         metrics |= {"train_loss": fit.mean_loss, "images": images, **logged}
         return metrics | ({"received_loss": fit.first_loss} if fit.images else {})
@@ -193,7 +200,7 @@ class Worker:
 
     @property
     def test_rows(self) -> np.ndarray:
-        return fixed_sample(np.arange(len(self.dataset.test or ())), self.config.eval_samples)
+        return fixed_sample(self._scored_rows, self.config.eval_samples)
 
     def data(self, split: Split, rows: np.ndarray) -> ClientData:
         return ClientData(split, rows, self._preprocess, self.network.architecture.input_size, self.network.device)
@@ -203,7 +210,7 @@ class Worker:
         owners = np.full(len(test), -1) if self.dataset.test_owners is None else self.dataset.test_owners
         if len(own := np.flatnonzero(owners == task.client)):
             return fixed_sample(own, self.config.personalised_samples)
-        shared = np.flatnonzero(owners < 0)
+        shared = self._scored_rows[owners[self._scored_rows] < 0]
         if self.has_own_data and self.config.dp_level != "none":  # the proportions would tell of its training labels
             return fixed_sample(shared, self.config.personalised_samples)
         return shared[rows_like(self.config, task.client, self.dataset.train.labels[task.rows], test.labels[shared])]
@@ -220,7 +227,7 @@ class Worker:
         data = self.data(split, task.rows)
         arguments = self.config, self.network, data, task.client, task.server_round, state, self._sequential
         if self.config.dp_level == "image":
-            return PrivateTrainer(*arguments, noise_multiplier=task.noise_multiplier)
+            return PrivateTrainer(*arguments, noise_multiplier=task.noise_multiplier, count=task.count)
         return Trainer(*arguments)
 
     def _put_in_private_tensors(self, rule: LocalRule) -> dict[str, tuple[Tensor, Tensor]]:

@@ -38,10 +38,21 @@ Spending = Mapping[Turn, int]
 
 
 def epsilon(spending: Spending, delta: float) -> float:
+    return epsilon_of(renyi_cost(spending), delta)
+
+
+def renyi_cost(spending: Spending) -> np.ndarray:
+    """At each of the orders. Such costs add up."""
+    costs = (count * turn.steps * _step_cost(*turn[:2]) for turn, count in spending.items() if count and turn.steps)
+    return sum(costs, np.zeros(len(ORDERS)))
+
+
+def epsilon_of(cost: np.ndarray, delta: float) -> float:
+    if not cost.any():
+        return 0.0
     from dp_accounting.rdp import compute_epsilon
 
-    costs = [count * turn.steps * _step_cost(*turn[:2]) for turn, count in spending.items() if count and turn.steps]
-    return float(compute_epsilon(ORDERS, sum(costs), delta)[0]) if costs else 0.0
+    return float(compute_epsilon(ORDERS, cost, delta)[0])
 
 
 def calibrated(turn: Turn, turns: int, budget: float, delta: float) -> Turn:
@@ -54,7 +65,7 @@ def calibrated(turn: Turn, turns: int, budget: float, delta: float) -> Turn:
 
     low, high = 0.0, math.log(_MOST_NOISE)
     if excess(high) > 0:
-        raise InputError(f"No noise keeps {turns:,} rounds within dp-epsilon = {budget:g}. Raise it, or dp-delta.")
+        raise InputError(f"No noise keeps {turns:,} rounds within the budget. Raise dp-epsilon, or dp-delta.")
     if excess(low) <= 0:
         low, high = math.log(_LEAST_NOISE), low
     log_noise = low if excess(low) <= 0 else brentq(excess, low, high, xtol=5e-4)

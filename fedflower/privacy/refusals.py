@@ -48,6 +48,14 @@ def check_copies(config: Config, rows: Sequence[np.ndarray]) -> None:
     if config.dp_level != "none" and (copies := most_copies(rows)) > 1:
         raise InputError(
             f"The split deals some images up to {copies} times, and dp-level = {config.dp_level} would protect those "
-            "less than it says. Deal each once: leave samples-per-client out, and set dirichlet-disjoint = true or "
-            "partition = iid."
+            "less than it says. Set dirichlet-disjoint = true, which deals each once."
+        )
+
+
+def check_classes(config: Config, classes: Sequence[str]) -> None:
+    """`classes` are those that the server knows by itself."""
+    if config.dp_level != "none" and not classes:
+        raise InputError(
+            f"dp-level = {config.dp_level} cannot take the classes from the devices, since the name of a rare class "
+            "would give its images away. List them, as in --set classes=cat,dog."
         )

@@ -9,6 +9,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from fedflower.base.text import first_few, printable
+from fedflower.privacy.wording import rounded_up
+
 PREFIX = "[fedflower] "
 _JSON_PREFIX = "[fedflower event] "
 _as_json = ContextVar("as_json", default=False)
@@ -67,6 +70,7 @@ class RoundEnded(Event):
     balanced_accuracy: float | None = None
     imbalanced: bool = False
     personalised_accuracy: float | None = None
+    unscored: dict[str, list[str]] = {}
     epsilon: float | None = None
     failed: int = 0
     trained: bool = True
@@ -82,7 +86,9 @@ class RoundEnded(Event):
         balanced = self.balanced_accuracy if self.imbalanced else None
         accuracies = {"accuracy": self.test_accuracy, "balanced": balanced, "personalised": self.personalised_accuracy}
         parts += [f"{label} {value:.1%}" for label, value in accuracies.items() if value is not None]
-        parts += [] if self.epsilon is None else [f"epsilon {self.epsilon:.3g}"]
+        if lacking := dict.fromkeys(self.unscored.get("test", []) + self.unscored.get("personalised", [])):
+            parts.append(f"scored without {first_few(map(printable, lacking), 4)}")
+        parts += [] if self.epsilon is None else [f"epsilon {rounded_up(self.epsilon)}"]
         return ", ".join(parts + [f"{self.failed} failed"] * bool(self.failed))
 
     def sentences(self) -> list[tuple[Topic, str]]:

@@ -10,7 +10,7 @@ from fedflower.strategies import Layout, Traits
 TASK, STATE, HAS_STATE = "task", "state", "has-state"
 TEST_TALLY, VALIDATION_TALLY = "tally.test.", "tally.validation."
 """These begin the names of the metrics in which a device sends a Tally."""
-NOISE, TURNS_PAID = "noise-multiplier", "turns-paid"
+NOISE, COUNT, TURNS_PAID = "noise-multiplier", "noised-count", "turns-paid"
 
 
 class Job(BaseModel):
@@ -32,6 +32,12 @@ class Job(BaseModel):
     layout: Layout
     plugin_hashes: dict[str, str]
     """Of the user's code that runs on the nodes."""
+    count_epsilon: float = 0.0
+    """Above 0 where the run hides how many images a client has."""
+    fingerprint: str = ""
+    """Of the server's data."""
+    cache_entry: str = ""
+    """In a simulation: where the server has that data."""
 
     @cached_property
     def config(self) -> Config:

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedflower.config import keys_where
+from fedflower.privacy.wording import rounded_up, shortfalls
 from fedflower.report.groups import Group
 from fedflower.report.table import Cell, Column, Table, count, percent
 from fedflower.report.verdict import scores_of, shared_metric
 
 _PRIVACY_KEYS = keys_where(lambda key: key.owner == "privacy")
 _NUMBERS = {
-    "epsilon": "Epsilon spent",
     "budget": "Budget",
+    "count_epsilon": "Epsilon of the count",
     "delta": "Delta",
     "clip": "Clip",
     "noise_multiplier": "Noise multiplier",
@@ -23,8 +24,10 @@ _LEVELS = {
         "Against whom": "The server, the other sites, and anyone who gets a model, at any round.",
         "Mechanism": "DP-SGD at each site. Each step takes a Poisson sample of the images, clips each image's "
         "gradient, and adds Gaussian noise to the sum. The choice of sites earns no discount.",
-        "Not covered: sizes and names": "Each site's number of images, its class names and its timings reach the "
-        "server without noise. Its losses, its pixel statistics and a plain hash of its data do not leave it.",
+        "Sizes": "The sampling rate, the steps, the divisor and the noise follow each site's count of images, with "
+        "discrete Laplace noise. The count's epsilon is part of what is spent.",
+        "Not covered: timing and refusals": "The server sees how long a site takes, and hears the cause when a site "
+        "cannot take part. A site's losses, classes, pixel statistics and a plain hash of its data do not leave it.",
     },
     "client": {
         "Unit protected": "All training images of one client: whether it takes part or not.",
@@ -33,7 +36,7 @@ _LEVELS = {
         "Mechanism": "DP-FedAvg. The server takes a Poisson sample of the clients, clips each update, adds Gaussian "
         "noise to the sum, and divides by the expected number. A dropout changes neither the noise nor the divisor.",
         "Not covered: the server's records": "The guarantee needs the sample to stay secret, and metrics.jsonl, the "
-        "log and this report tell who took part. They also hold sizes, class names and kept client models. Share the "
+        "log and this report tell who took part. They also hold sizes and kept client models. Share the "
         "global model alone. A run that stops for want of a quorum tells how many answered.",
     },
 }
@@ -55,11 +58,10 @@ def privacy_facts(groups: Sequence[Group]) -> dict[str, str]:
     levels, facts = sorted({run.config.dp_level for run in runs}), dict[str, str]()
     for level in levels:
         facts |= {name + f" ({level} level)" * (len(levels) > 1): text for name, text in _LEVELS[level].items()}
-    if (copies := max((run.info["privacy"]["most_copies"] for run in runs), default=1)) > 1:
-        facts["Not covered: copies"] = (
-            f"The split deals some images up to {copies} times. Each copy counts as a unit of its own, so such an "
-            f"image has less protection. dirichlet-disjoint = true or partition = iid deals each once."
-        )
+    for privacy in sorted((run.info["privacy"] for run in runs), key=lambda each: each["most_copies"]):
+        facts |= {f"Not covered: {topic}": text for topic, text in shortfalls(privacy).items()}
+    if not any(run.info.get("count_epsilon") for run in runs):
+        facts = {name: text for name, text in facts.items() if not name.startswith("Sizes")}
     if any(run.info.get("simulated") for run in runs):
         facts["Not covered: a simulation"] = (
             "One machine holds all images, and the run folder has the split and its labels."
@@ -71,6 +73,7 @@ def privacy_table(groups: Sequence[Group]) -> Table:
     columns = [
         Column("Setting", "setting"),
         Column("Unit", "level"),
+        Column("Epsilon spent", "epsilon", lambda value: rounded_up(value, 4)),
         *(Column(heading, name, "{:.4g}".format) for name, heading in _NUMBERS.items()),
         Column("Steps", "steps", count),
         Column("Score, %", "score", percent),
@@ -81,11 +84,12 @@ def privacy_table(groups: Sequence[Group]) -> Table:
     for group in groups:
         if spent := [run.info["privacy"] for run in group.runs if run.info.get("privacy")]:
             most: dict[str, Any] = max(spent, key=lambda each: each["epsilon"])
-            facts = (group.label, most["level"], *map(most.get, (*_NUMBERS, "steps")))
+            facts = (group.label, most["level"], *map(most.get, ("epsilon", *_NUMBERS, "steps")))
             rows.append((*facts, *_cost(group, groups)))
     caption = (
-        "The numbers are those of the client that spends most, and any Rényi accountant can check them. The cost is "
-        "against a run in this report that differs only in privacy."
+        "The numbers are those of the client that spends most. Any Rényi accountant can check the epsilon of its "
+        "steps, to which that of the count is added. The cost is against a run in this report that differs only in "
+        "privacy."
     )
     return Table(columns, rows, caption)
 

@@ -8,6 +8,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from fedflower.base import owner_only
 from fedflower.base.errors import InputError
 from fedflower.runs.atomic import write_bytes
 
@@ -18,7 +19,11 @@ class ClientStates:
 
     def save(self, client: int, server_round: int, state: Mapping[str, np.ndarray]) -> None:
         arrays = {name: np.require(array, requirements="C") for name, array in state.items()}
-        write_bytes(self._file(client, server_round), save(arrays, {"checksum": _checksum(arrays)}))
+        file = self._file(client, server_round)
+        for folder in (self.folder, file.parent):
+            owner_only.make_folder(folder)
+        write_bytes(file, save(arrays, {"checksum": _checksum(arrays)}))
+        owner_only.close(file)
 
     def load(self, client: int, server_round: int) -> dict[str, np.ndarray]:
         """Round 0 is before a client's first, when it has no state."""

@@ -84,7 +84,10 @@ class Run:
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
         """A dict per round."""
-        return read_metrics(self.path / "metrics.jsonl")
+        lines, privacy = read_metrics(self.path / "metrics.jsonl"), self.info.get("privacy", {})
+        if "epsilon_of_one_copy" in privacy:  # its lines may leave the copies out, so the total stands for them
+            return [line | {"epsilon": privacy["epsilon"]} for line in lines]
+        return lines
 
     @cached_property
     def partition(self) -> list[list[int]] | None:
@@ -102,17 +105,41 @@ class Run:
         """One metric by round, for the rounds that have it."""
         return {line["round"]: line[name] for line in self.metrics if line.get(name) is not None}
 
+    def unscored(self, name: str = "test_accuracy", server_round: int | None = None) -> list[str]:
+        """The sites whose images a score lacks, in that round or else in the last that has the score."""
+        line = next(
+            (e for e in reversed(self.metrics) if e.get(name) is not None and server_round in (None, e["round"])), {}
+        )
+        kind = _kind_of(name)
+        if line and "unscored" not in line and kind == "test" and self.info.get("data", True) is None:
+            # Earlier releases noted only which sites they did score.
+            for scores in filter(None, map(self.scores, ("final", "best"))):
+                if scores.round == line["round"]:
+                    return [self.client_name(c) for c in range(self.config.num_clients) if c not in scores.sites]
+        return list(line.get("unscored", {}).get(kind, ()))
+
+    def comparable_curve(self, name: str) -> dict[int, float]:
+        """The evaluations that scored the same sites as the last one. Others are on other images."""
+        lines = [
+            (line, line.get("unscored", {}).get(_kind_of(name))) for line in self.metrics if line.get(name) is not None
+        ]
+        return {line["round"]: line[name] for line, lacking in lines if lacking == lines[-1][1]}
+
     def accuracy(self, name: str = "test_accuracy") -> dict[str, float]:
         """`final`, `best`, and `last10`: the mean of the evaluations in the last ten rounds. Empty before any.
 
         With validation images there is `selected` too, the score of the model that they chose.
         """
-        curve = self.curve(name)
+        curve, alike = self.curve(name), self.comparable_curve(name)
         if not curve:
             return {}
-        recent = in_last_ten_rounds(curve)
-        found = {"final": curve[max(curve)], "best": max(curve.values()), "last10": sum(recent) / len(recent)}
+        recent = in_last_ten_rounds(alike)
+        found = {"final": curve[max(curve)], "best": max(alike.values()), "last10": sum(recent) / len(recent)}
         return found | ({"selected": curve[self.best_round]} if self.best_round in curve else {})
+
+
+def _kind_of(score: str) -> str:
+    return next((kind for kind in ("validation", "personalised") if score.startswith(kind)), "test")
 
 
 def in_last_ten_rounds(curve: dict[int, float]) -> list[float]:
@@ -138,7 +165,13 @@ def load_run(folder: str | Path) -> Run:
         values = tomllib.loads((path / "config.toml").read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path / 'config.toml'}: {error}") from None
-    return Run(path, Config.parse(values), info)
+    run = Run(path, Config.parse(values), info)
+    if run.config.dp_level != "none":
+        from fedflower.runs.spending import spent
+
+        if privacy := spent(path, run.config, info, lambda: run.partition):
+            info["privacy"] = privacy
+    return run
 
 
 def read_json(file: Path) -> dict[str, Any]:

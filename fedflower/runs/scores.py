@@ -38,12 +38,15 @@ class TestScores:
     round: int
     tally: Tally
     sites: Mapping[int, SiteScore]
+    unscored: Sequence[str] = ()
+    """The sites whose test images the tally lacks."""
 
     def to_json(self) -> dict[str, Any]:
         sites = {str(client): vars(score) for client, score in self.sites.items()}
-        return {"round": self.round, "confusion": self.tally.to_json(), "sites": sites}
+        lacking = {"unscored": list(self.unscored)} if self.unscored else {}
+        return {"round": self.round, "confusion": self.tally.to_json(), "sites": sites, **lacking}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         sites = {int(client): SiteScore(**score) for client, score in stored["sites"].items()}
-        return cls(stored["round"], Tally.from_json(stored["confusion"]), sites)
+        return cls(stored["round"], Tally.from_json(stored["confusion"]), sites, tuple(stored.get("unscored", ())))

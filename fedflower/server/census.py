@@ -29,6 +29,8 @@ class Node:
     """The id of the message that it has yet to answer."""
     ask_at: float | None = 0.0
     """When to ask it next; None while its report stands."""
+    count_for: int | None = None
+    """The client whose count it has yet to tell."""
 
     @property
     def name(self) -> str:
@@ -43,11 +45,11 @@ class Node:
 class Census:
     """Never waits for a node."""
 
-    def __init__(self, grid: Grid, query: NodeQuery) -> None:
+    def __init__(self, grid: Grid, query: Callable[[Node], NodeQuery]) -> None:
         self.grid = grid.grid if isinstance(grid, WindowedGrid) else grid
         self.nodes: dict[int, Node] = {}
         self.online: set[int] = set()
-        self._query = query.model_dump_json()
+        self._query = query
         self._inbox = open_inbox(self.grid)
 
     def look(self) -> list[Node]:
@@ -68,7 +70,8 @@ class Census:
             if node.ask_at is not None and node.ask_at <= now and is_wanted(node):
                 if node.question:
                     self._inbox.abandon(node.question)
-                node.question, node.ask_at = self._push(node.id, {"query": self._query}), now + _LOST_SECONDS
+                query = self._query(node).model_dump_json()
+                node.question, node.ask_at = self._push(node.id, {"query": query}), now + _LOST_SECONDS
 
     def ask_later(self, node: Node) -> None:
         if node.ask_at is None:

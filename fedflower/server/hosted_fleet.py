@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from fedflower.base.text import printable
 from fedflower.client.deadline import GRACE_SECONDS
 from fedflower.experiment.preparation import Experiment
-from fedflower.protocol.messages import HAS_STATE, NOISE, STATE, TASK
+from fedflower.protocol.messages import HAS_STATE, STATE, TASK
 from fedflower.runs.checkpoint import checkpoint_folder
 from fedflower.runs.client_states import ClientStates
 from fedflower.server.budget import Budget
@@ -150,7 +150,7 @@ class HostedFleet(Fleet):
             rows = inputs.rows if "scores" in content.config_records["config"] else inputs.training_rows
             task["fingerprint"], task["rows"] = inputs.dataset.fingerprint, rows[client].astype("<i8").tobytes()
         if self.budget and self.config.dp_level == "image":
-            task[NOISE] = self.budget.noise_of(client)
+            task.update(self.budget.instructions(client))
         if self.cohort_size > 1:
             task["cohort-size"] = self.cohort_size
         if self.shares_disk:

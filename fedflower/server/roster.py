@@ -3,7 +3,7 @@
 import sys
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ from flwr.serverapp import Grid
 
 import fedflower
 from fedflower.base.errors import InputError, RunError, did_you_mean
-from fedflower.base.text import printable
+from fedflower.base.text import first_few, printable
 from fedflower.data.names import fold, number_names
 from fedflower.experiment.inputs import Inputs
+from fedflower.privacy.counts import count_epsilon
 from fedflower.protocol.events import note
 from fedflower.protocol.messages import settings_for_nodes
 from fedflower.protocol.nodes import NodeQuery, NodeReport
@@ -35,17 +36,25 @@ class Roster:
 
     def __init__(self, inputs: Inputs, shared_file: Path, classes: Sequence[str], fingerprints: dict[int, str]) -> None:
         self.config = inputs.config
-        self.run_id = str(inputs.stored_info["id"]) if inputs.stored_info else uuid.uuid4().hex
+        stored = inputs.stored_info
+        self.run_id = str(stored["id"]) if stored else uuid.uuid4().hex
+        self.count_epsilon = float(stored.get("count_epsilon", 0)) if stored else count_epsilon(self.config)
         self.classes = tuple(classes)
         self.fingerprints = dict(fingerprints)
         self.hosts: dict[int, int] = {}
         self.reports: dict[int, NodeReport] = {}
         self.online: set[int] = set()
+        self.counts: dict[int, int] = {}
+        """What devices have told of the number of their training images."""
+        self._counted: Collection[int] | None = None
         self._query = NodeQuery(
             settings=settings_for_nodes(inputs.data_config),
             image_size=inputs.image_size,
             server_has_test=inputs.dataset is not None,
             shared_file=str(shared_file),
+            run_id=self.run_id,
+            classes=self.classes,
+            count_epsilon=self.count_epsilon,
         )
         self._chosen = {name.casefold(): client for client, name in enumerate(self.config.device_names)}
         self._names = dict(enumerate(self.config.device_names))
@@ -56,7 +65,7 @@ class Roster:
     @property
     def terms(self) -> dict[str, Any]:
         """For run.json: what the devices were told before there was one."""
-        return {"id": self.run_id}
+        return {"id": self.run_id} | ({"count_epsilon": self.count_epsilon} if self.count_epsilon else {})
 
     @property
     def simulation(self) -> NodeReport | None:
@@ -78,7 +87,7 @@ class Roster:
 
     def assemble(self, grid: Grid) -> None:
         """Wait for every client's node, and for all who might claim its place. After `join-timeout`, for a quorum."""
-        self._census = Census(grid, self._query)
+        self._census = Census(grid, self._query_for)
         began = reminded = time.monotonic()
         while not self._is_complete():
             for node in self._survey():
@@ -96,6 +105,21 @@ class Roster:
         hosts = (self.reports[node] for _, node in sorted(self.hosts.items()))
         self.classes = self.classes or number_names(name for report in hosts for name in report.own_classes)[0]
         self._pass_on_notes(sorted(self.hosts))
+
+    def hear_counts(self, counted: Collection[int]) -> None:
+        """Of all devices but those `counted`, now and as they join. A count costs budget, so it is asked for last."""
+        self._counted = set(counted)
+        nodes = ((client, self._census.nodes[node]) for client, node in self.hosts.items())
+        asked = [node for client, node in nodes if self._awaits_count(node, client)]
+        deadline = time.monotonic() + self.config.join_timeout
+        while asked:
+            for node in self._survey():
+                if node in asked:
+                    self._admit(node)
+            asked = [node for node in asked if node.ask_at is not None and node.errors < 2 and node.id in self.online]
+            if not asked or time.monotonic() > deadline:
+                break
+            time.sleep(0.1)
 
     def refresh(self, grid: Grid, failing: set[int]) -> None:
         """Let late and restarted devices in, without waiting for them."""
@@ -118,6 +142,19 @@ class Roster:
         if warm := [node for node, report in self.reports.items() if report.stays_warm and node in self.online]:
             self._census.say_farewell(warm)
 
+    def _query_for(self, node: Node) -> NodeQuery:
+        known = tuple(filter(None, self.fingerprints.values()))
+        return self._query.model_copy(update={"fingerprints": known, "count_for": node.count_for})
+
+    def _awaits_count(self, node: Node, client: int) -> bool:
+        """Asks for it, where that is still to do."""
+        report = self.reports[node.id]
+        if self._counted is None or client in self._counted or client in self.counts or not report.own_fingerprint:
+            return False
+        if node.count_for is None:
+            node.count_for, node.ask_at = client, 0.0
+        return node.ask_at is not None
+
     def _survey(self) -> list[Node]:
         """Returns the nodes that have just described themselves."""
         for node in self._census.look():
@@ -132,7 +169,11 @@ class Roster:
                 if node.errors > 1 and self._seems_simulated():
                     raise RunError(cause)  # a device may be mended while we wait, but a simulated node will not
                 note(cause)
-            elif answer != self.reports.get(node.id) or node.id not in self.hosts.values():
+                continue
+            if answer.own_count and node.count_for is not None:
+                self.counts[node.count_for], node.count_for = answer.own_count, None
+            answer.own_count = None  # it makes no new report
+            if answer != self.reports.get(node.id) or node.id not in self.hosts.values():
                 self.reports[node.id] = answer
                 self.hosts = {client: host for client, host in self.hosts.items() if host != node.id}
                 described.append(node)
@@ -183,9 +224,12 @@ class Roster:
         assert client is not None
         if client in self.hosts:
             self._check_succession(self._census.nodes[self.hosts[client]], node, client, client in failing)
-        self.hosts[client] = node.id
         if not report.simulated_nodes:
             self.fingerprints[client] = report.own_fingerprint
+        if self._awaits_count(node, client):
+            return
+        self.hosts[client] = node.id
+        if not report.simulated_nodes:
             name = node.name or _plain_name(report.partition_id)
             is_taken = any(name == known for other, known in self._names.items() if other != client)
             self._names[client] = f"{name} ({client})" if is_taken else name
@@ -228,7 +272,7 @@ class Roster:
             for text in self.reports[self.hosts[client]].own_notes[:_MOST_NOTES]:
                 speakers.setdefault(printable(text[:_LONGEST_NOTE]), []).append(self._names[client])
         for text, names in speakers.items():
-            self._note_once(f"On {_listed(names)}: {text}")
+            self._note_once(f"On {first_few(names)}: {text}")
 
     def _note_once(self, text: str) -> None:
         if text not in self._noted:
@@ -242,11 +286,11 @@ class Roster:
         if self._seems_simulated():
             note("Waiting for Ray's workers.")
         elif unheard := self._unheard():
-            note(f"Waiting for an answer from {_listed(node.label for node in unheard)} (online, but slow to start).")
+            note(f"Waiting for an answer from {first_few(node.label for node in unheard)} (online, but slow to start).")
         elif self._chosen:
-            note(f"Waiting for {_listed(self._names[client] for client in self._absent())}.{self._near_name()}")
+            note(f"Waiting for {first_few(self._names[client] for client in self._absent())}.{self._near_name()}")
         else:
-            note(f"Waiting for devices with partition-id {_listed(self._absent())}.")
+            note(f"Waiting for devices with partition-id {first_few(self._absent())}.")
 
     def _near_name(self) -> str:
         idle = [node.name for node in self._online_nodes() if node.name.casefold() not in self._chosen]
@@ -259,11 +303,11 @@ class Roster:
         facts = []
         silent = [node for node in self._online_nodes() if node.report is None and self._may_take_part(node)]
         if silent:
-            facts.append(f"no answer has come from {_listed(node.label for node in silent)} (online)")
+            facts.append(f"no answer has come from {first_few(node.label for node in silent)} (online)")
         if absent and self._chosen:
-            facts.append(f"the run lacks {_listed(self._names[client] for client in absent)}")
+            facts.append(f"the run lacks {first_few(self._names[client] for client in absent)}")
         elif absent:
-            facts.append(f"no {'other ' if silent else ''}device has partition-id {_listed(absent)}")
+            facts.append(f"no {'other ' if silent else ''}device has partition-id {first_few(absent)}")
         text = f"After join-timeout = {config.join_timeout:g} s, {', and '.join(facts)}."
         text += (self._near_name() if self._chosen else "") + (f" {_SLOW_START}" if silent else "")
         if len(self.hosts) < max(1, config.quorum * config.num_clients):
@@ -275,8 +319,3 @@ class Roster:
 def _plain_name(partition_id: int | None) -> str:
     """As `fleet init --devices N` names them."""
     return f"device-{partition_id}"
-
-
-def _listed(items: Iterable[object]) -> str:
-    texts = list(map(str, items))
-    return ", ".join(texts[:10]) + (f" and {len(texts) - 10} more" if len(texts) > 10 else "")

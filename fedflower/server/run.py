@@ -14,12 +14,14 @@ from flwr.serverapp import Grid
 from fedflower.base.errors import InputError, RunError
 from fedflower.base.plugins import loaded_hash
 from fedflower.config import Config
+from fedflower.data.cache import folder_of
 from fedflower.experiment.graphs import match_graph_to_names, topology_of
 from fedflower.experiment.inputs import POOLING_NEEDS_ALL_IMAGES, Inputs
 from fedflower.experiment.planning import check_disk
 from fedflower.experiment.preparation import Experiment
-from fedflower.privacy.ledger import LEDGER_FILE
-from fedflower.protocol.events import FolderChosen, emit
+from fedflower.privacy.refusals import check_classes, check_copies
+from fedflower.privacy.wording import shortfalls
+from fedflower.protocol.events import FolderChosen, emit, note
 from fedflower.protocol.messages import Job, settings_for_nodes
 from fedflower.runs.checkpoint import Checkpoint, checkpoint_folder, damaged
 from fedflower.runs.folder import (
@@ -35,7 +37,7 @@ from fedflower.runs.folder import (
 from fedflower.runs.plugin_hashes import changed_plugins, plugin_hashes, plugin_specs
 from fedflower.runs.reader import Run, load_run
 from fedflower.runs.resuming import plan_resumption
-from fedflower.server.budget import Budget
+from fedflower.server.budget import Budget, dealt_rows
 from fedflower.server.cohort_choice import settle_cohort_size
 from fedflower.server.hosted_fleet import HostedFleet, HostError
 from fedflower.server.observers import EarlyEnd, Recorder, RunContext
@@ -53,6 +55,7 @@ def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
         with locked(load_run(settings["resume"]).path):
             return _resume(grid, settings)
     inputs = Inputs.load(Config.parse(settings))
+    check_classes(inputs.config, inputs.classes)
     set_up_process(inputs.config, threads=1)  # the cores belong to the workers
     experiment = Experiment.prepare(inputs, inputs.classes) if inputs.classes else None
     folder = new_folder(inputs.config)
@@ -63,6 +66,7 @@ def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
         with _assembled(roster, grid):
             if inputs.config.traits.pools_data and any(roster.fingerprints.values()):
                 raise InputError(POOLING_NEEDS_ALL_IMAGES)
+            check_copies(inputs.config, list(dealt_rows(inputs, roster).values()))
             inputs = _matched_to_devices(inputs, roster)
             experiment = replace(experiment or Experiment.prepare(inputs, roster.classes), inputs=inputs)
             check_disk(experiment, folder, simulated=roster.simulation is not None)
@@ -176,13 +180,14 @@ def _rounds(grid: Grid, run: RunContext, arrays: ArrayRecord, checkpoint: Checkp
         except EarlyEnd as end:
             run.export(end.model, end.server_round, run.folder / "model.safetensors")
             return {"ended_early": {"round": end.server_round, "reason": str(end)}}
-    run.export(from_record(result.arrays), config.num_server_rounds, run.folder / "model.safetensors")
+        run.export(from_record(result.arrays), config.num_server_rounds, run.folder / "model.safetensors")
     return {}
 
 
 def _budget(run: Run, fleet: HostedFleet, strategy: RoundStrategy, checkpoint: Checkpoint) -> Budget:
-    is_new = "privacy" not in run.info and not (run.path / LEDGER_FILE).exists()
-    budget = Budget(fleet.experiment.inputs, fleet.roster, strategy, run.path, is_new)
+    budget = Budget(fleet.experiment.inputs, fleet.roster, strategy, run.path, is_new="privacy" not in run.info)
+    for text in shortfalls(budget.summary()).values():
+        note(text)
     if not budget.allows(checkpoint.round + 1):
         if run.status == "finished" or not checkpoint.round:
             raise InputError(f"{run.path} has spent its privacy budget. {budget.why_it_ends}")
@@ -213,6 +218,7 @@ def _job(run: Run, experiment: Experiment, strategy: RoundStrategy) -> Job:
     has_own_turn, specs = strategy.client_turn is not Turn, plugin_specs(run.config)
     server_only = {"strategy": not has_own_turn, "aggregator": not strategy.uses_graph, "server-optimizer": True}
     on_nodes = [spec for key, spec in specs.items() if not server_only.get(key)]
+    dataset = experiment.inputs.dataset
     return Job(
         settings=settings_for_nodes(experiment.inputs.data_config),
         run_id=run.info["id"],
@@ -221,6 +227,9 @@ def _job(run: Run, experiment: Experiment, strategy: RoundStrategy) -> Job:
         has_own_turn=has_own_turn,
         layout=experiment.layout,
         plugin_hashes={} if experiment.config.accept_changed_code else {spec: loaded_hash(spec) for spec in on_nodes},
+        count_epsilon=run.info.get("count_epsilon", 0),
+        fingerprint=dataset.fingerprint if dataset else "",
+        cache_entry=str(folder_of(dataset)) if dataset and run.info["simulated"] else "",
         **run.info["normalization"],
         **{key: run.info[key] for key in ("classes", "image_size", "input_size", "fast_path")},
     )

@@ -2,7 +2,8 @@
 
     gradient = (sum over a Poisson batch of clip(gradient of one image) + N(0, (noise * clip)^2)) / expected batch size
 
-The rule never sees an image. Its hooks get empty batches, and `private_gradients` draws the real one.
+The sampling rate, the steps and the divisor follow a noised count of the images, since the exact one would show in the
+update. The rule never sees an image. Its hooks get empty batches, and `private_gradients` draws the real one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -40,13 +41,14 @@ class _SealedData:
 
 
 class PrivateTrainer(Trainer):
-    def __init__(self, *arguments: Any, noise_multiplier: float) -> None:
+    def __init__(self, *arguments: Any, noise_multiplier: float, count: int = 0) -> None:
+        """Without a `count` it takes the exact one, as a run does that began so."""
         super().__init__(*arguments)
         if noise_multiplier <= 0:
             raise InputError("the server has asked for private training without noise")
         self._data: ClientData = self.data
-        self.data = _SealedData(len(self._data))  # type: ignore[assignment]
-        self._turn = Turn.of_images(self.config, len(self._data), noise_multiplier)
+        self.data = _SealedData(count or len(self._data))  # type: ignore[assignment]
+        self._turn = Turn.of_images(self.config, len(self.data), noise_multiplier)
         self._steps_left, self._rng = self._turn.steps, secret_generator()
         torch.manual_seed(int(self._rng.integers(2**63)))  # for dropout
 
@@ -61,7 +63,7 @@ class PrivateTrainer(Trainer):
             raise InputError("the local rule takes more private steps than the budget has paid for")
         self._steps_left -= 1
         turn, flat = self._turn, self.network.flat
-        expected = turn.sampling_rate * len(self._data)
+        expected = turn.sampling_rate * len(self.data)
         self.images_seen = round((turn.steps - self._steps_left) * expected)
         sums = self.clipped_sum(self.draw_batch(), segments)
         for total in sums:
@@ -99,4 +101,4 @@ class PrivateTrainer(Trainer):
         return sums
 
     def _steps_per_epoch(self) -> int:
-        return round(1 / self._turn.sampling_rate) if len(self._data) else 0
+        return round(1 / self._turn.sampling_rate) if len(self.data) else 0

@@ -22,10 +22,10 @@ ONE_STEP = {
 FAINT = 1e-12
 
 
-def moved(experiment, rows, noise, dataset=None):
+def moved(experiment, rows, noise, dataset=None, count=0):
     network, start = experiment.network, experiment.network.flat.numpy().copy()
     worker = Worker(experiment.config, network, dataset or experiment.inputs.dataset, (0.5,) * 3, (0.5,) * 3)
-    trained = worker.train(Task(0, 1, np.array(rows), {"weights": start}, {}, noise_multiplier=noise))
+    trained = worker.train(Task(0, 1, np.array(rows, int), {"weights": start}, {}, None, noise, count))
     assert set(trained.metrics) == {"num-examples", "images", "seconds_training"}
     change = start - trained.model["weights"]
     network.load({"weights": start})
@@ -64,6 +64,13 @@ def test_the_noise_has_its_spread_and_never_repeats():
     assert first.std() == pytest.approx(3.0 * 0.05 / 20, chance)
     assert abs(first.mean()) < chance * first.std()
     assert abs(np.corrcoef(first, second)[0, 1]) < chance
+
+
+@pytest.mark.parametrize("images", [0, 50, 51, 64, 65])
+def test_the_length_of_an_update_follows_the_noised_count_alone(images):
+    change = moved(prepare(**ONE_STEP | {"batch-size": 64}), range(images), 1000.0, count=70)
+    # Two steps, each divided by 35.
+    assert change[change != 0].std() == pytest.approx(np.sqrt(2) * 1000 * 0.05 / 35, 6 / np.sqrt(2 * len(change)))
 
 
 def test_batches_are_poisson_samples():

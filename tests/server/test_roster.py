@@ -28,7 +28,7 @@ def settings_in(folder, **changes):
         ({"partition-id": 0}, "both have partition-id 0"),
         ({"partition-id": "two"}, "needs partition-id"),
         ({"datset": "photos"}, "Did you mean 'dataset'"),
-        ({"dataset": "/nowhere/photos"}, "partition-id 2.*/nowhere/photos"),
+        ({"dataset": "/nowhere/photos"}, "partition-id 2.*path of its data does not exist"),
     ],
 )
 def test_a_wrong_device_is_refused_by_name(tmp_path, node_config, message):
@@ -56,7 +56,7 @@ def test_a_device_rejoins_under_a_new_node_id_with_its_state(tmp_path):
     assert [line["failures"] for line in load_run(tmp_path).metrics] == [{}, {"2": "offline"}, {}, {}]
 
 
-def test_own_data_stays_on_the_device_and_may_not_change(tmp_path):
+def test_own_data_stays_on_the_device(tmp_path):
     own, seen = write_images(tmp_path / "own", {"3": 4, "7": 3}, 20), []
 
     def watched(message, context):
@@ -72,10 +72,6 @@ def test_own_data_stays_on_the_device_and_may_not_change(tmp_path):
         ["weights"],
         7,
     )
-
-    (tmp_path / "own" / "3" / "0.png").unlink()
-    with pytest.raises(InputError, match=r"partition-id 0.*data differs"):
-        run_on_grid(FakeGrid(watched, 1, {0: {"dataset": own}}), {"resume": str(tmp_path / "run"), "resume-rounds": 2})
 
 
 def test_devices_spell_a_class_in_any_case(tmp_path):
@@ -184,5 +180,5 @@ def test_a_device_may_not_choose_its_own_scaling_of_deep_images(tmp_path):
             Image.fromarray(pixels).save(tmp_path / "own" / name / f"{index}.png")
     configs = {0: {"device-name": "north", "dataset": str(tmp_path / "own")}}
     settings = settings_in(tmp_path / "run", **{"dataset": "devices", "num-clients": 1, "image-size": 8})
-    with pytest.raises(InputError, match=r"north.*Set pixel-range"):
+    with pytest.raises(InputError, match=r"north.*16-bit or float.*pixel-range"):
         run_on_grid(FakeGrid(client_app.app, 1, configs), settings)

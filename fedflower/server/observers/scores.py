@@ -1,7 +1,7 @@
 """The observer that scores a round's model, on the server and on the devices that hold images of their own."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -45,13 +45,33 @@ class Scores(Observer):
         else:
             told = self._told(TEST_TALLY)
             test, sites = Tally.joined(told.values()), {c: SiteScore.measured(each) for c, each in told.items()}
+        if unscored := self._unscored(sites):
+            names = self.run.fleet.names
+            fields["unscored"] = {kind: [names[c] or str(c) for c in clients] for kind, clients in unscored.items()}
         if test.images:
-            finished.scores["final"] = TestScores(finished.number, test, sites)
+            finished.scores["final"] = TestScores(
+                finished.number, test, sites, fields.get("unscored", {}).get("test", ())
+            )
             fields |= _test_fields(test) | self._gap(test.loss)
         if (validation := Tally.joined(finished.validation.values())).images:
             names = ("loss", "accuracy", "balanced_accuracy")
             fields |= {f"validation_{name}": getattr(validation, name) for name in names}
         return fields
+
+    def _unscored(self, sites: Collection[int]) -> dict[str, list[int]]:
+        """By the kind of score, the clients whose images it lacks."""
+        fleet, evaluation = self.run.fleet, self.run.strategy.evaluation
+        kinds, silent = (
+            fleet.evaluations(evaluation.server_round) if evaluation.asked else [],
+            list(evaluation.failures),
+        )
+        has_own_data = fleet.roster.fingerprints.get
+        lacking = {
+            "test": [client for client in evaluation.asked if client not in sites] if "global" in kinds else [],
+            "validation": [c for c in silent if has_own_data(c, not self._scorer)] if "validation" in kinds else [],
+            "personalised": silent if "personalised" in kinds else [],
+        }
+        return {kind: clients for kind, clients in lacking.items() if clients}
 
     def _told(self, prefix: str) -> dict[int, Tally]:
         replies, classes = self.run.strategy.evaluation.metrics, len(self.run.job.classes)
