@@ -10,6 +10,8 @@ from typing import Any, Self
 import numpy as np
 
 from fedflower.base.errors import InputError, did_you_mean
+from fedflower.base.headers import find_header
+from fedflower.base.limits import check_size
 from fedflower.base.tables import Row, read_table
 from fedflower.base.text import shorten
 from fedflower.data.names import fold
@@ -18,6 +20,7 @@ _NAME, _SERVER, _DEFAULT = "client", "server", "default"
 _UP, _DOWN, _LATENCY, _SPEED = COLUMNS = "upload-mbps", "download-mbps", "latency-ms", "images-per-second"
 _UNITS = {_UP: "Mbps|mbps|Mbit/s", _DOWN: "Mbps|mbps|Mbit/s", _LATENCY: "ms", _SPEED: "images/s"}
 _BYTES_PER_MEGABIT = 125_000
+_MOST_MEGABYTES = 2  # some 50,000 clients
 _EXAMPLE = f"{_NAME},{','.join(COLUMNS)}"
 
 
@@ -64,16 +67,16 @@ class LinkTable:
     def read(cls, path: str | Path) -> Self:
         file = Path(path).expanduser()
         try:
+            check_size(file, _MOST_MEGABYTES, "a links table")
             table = read_table(file, _is_header)
         except OSError as error:
             raise InputError(f"Cannot read the links table {file}: {error.strerror}.") from None
-        header = next(filter(_is_header, table.rows), None)
-        if header is None:
+        if not (found := find_header(table.rows, _is_header)):
             raise InputError(f"{file} is not a links table. Its first row must be: {_EXAMPLE}")
-        columns, rows = _columns(file, header), dict[str, dict[str, float]]()
-        for row in table.rows[table.rows.index(header) + 1 :]:
+        columns, rows = _columns(file, found.header), dict[str, dict[str, float]]()
+        for row in found.body:
             is_rule = all(set(cell) <= set("-:") for cell in row.cells)
-            if not (row.has_comment_mark or is_rule or _is_header(row)):
+            if not (row.has_comment_mark or is_rule):
                 name, values = _entry(f"{file}, line {row.line}", columns, row, table.delimiter)
                 if rows.setdefault(name, values) != values:
                     raise InputError(f"{file}, line {row.line}: {shorten(name)!r} has two rows. Keep one.")

@@ -50,12 +50,29 @@ def test_every_form_gives_the_same_links(tmp_path, content):
         ("latency-ms", "latency-s", "unknown column"),
         ("default,10,50,20,200\n", "", "no upload-mbps for north"),
         ("default", "zürich", "two rows"),
+        ("Zürich", "client,download-mbps,upload-mbps\nZürich", "line 4: upload-mbps"),
         (HEADER, "", "not a links table"),
     ],
 )
 def test_a_slip_is_named(tmp_path, old, new, cause):
     with pytest.raises(InputError, match=cause):
         resolved(tmp_path, CLEAN.replace(old, new))
+
+
+def test_a_huge_file_is_refused_unread(tmp_path, monkeypatch):
+    with open(tmp_path / "links.csv", "wb") as file:
+        file.truncate(95 * 10**6)
+    monkeypatch.setattr("fedflower.clock.links.read_table", lambda *_: pytest.fail("it was read"))
+    with pytest.raises(InputError, match="has 95 MB, and a links table may have 2 MB"):
+        LinkTable.read(tmp_path / "links.csv")
+    with pytest.raises(InputError, match="is a device"):
+        LinkTable.read("/dev/zero")
+
+
+def test_a_row_for_each_of_ten_thousand_clients_fits(tmp_path):
+    rows = "".join(f"the-hospital-with-the-number-{client},12.5,100.25,20,200\n" for client in range(10_000))
+    names = [f"the-hospital-with-the-number-{client}" for client in range(10_000)]
+    assert resolved(tmp_path, HEADER + rows, names).up[:-1].tolist() == [12.5 * 125_000] * 10_000
 
 
 def test_what_the_table_leaves_out_is_said(tmp_path):
