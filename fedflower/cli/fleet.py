@@ -161,7 +161,10 @@ def status(
         statuses = device_statuses(stored, control.nodes(), runs)
     typer.echo(render_statuses(statuses))
     if not runs:
-        typer.echo("No rounds are shown, since no run folder of this fleet can be read here. Give one with --run.")
+        typer.echo(
+            "No rounds are shown, since no run folder of this fleet can be read here. On the server, only root and "
+            "the service's user can read them. Or give a copy with --run."
+        )
     expires = expiry(stored.ca_certificate())
     advice = " Run `fedflower fleet renew`." if (expires - datetime.now(UTC)).days < _EXPIRY_WARNING_DAYS else ""
     typer.echo(f"The certificates in this folder expire on {expires:%Y-%m-%d}.{advice}")

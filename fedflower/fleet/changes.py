@@ -4,21 +4,22 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from fedflower.base.errors import InputError, did_you_mean
+from fedflower.base.limits import check_size
 from fedflower.fleet import layout
 from fedflower.fleet.control import Control
 from fedflower.fleet.folder import EXECUTABLE, PRIVATE, File, device_files, launcher_file, replace_files
 from fedflower.fleet.keys import KeyPair, renew_certificates
 from fedflower.fleet.operator_files import register_call
-from fedflower.fleet.services import supernode_service
+from fedflower.fleet.services import SUPERLINK_NAME, supernode_service
 from fedflower.fleet.spec import MAX_DEVICES, Device, FleetSpec, make_device
 from fedflower.fleet.stored import StoredFleet
-from fedflower.fleet.systemd import read_setting, render_variable
+from fedflower.fleet.systemd import read_setting, render_variable, with_private_state
 
 _SCRIPT = layout.OPERATOR / layout.REGISTER_SCRIPT
 
@@ -73,11 +74,12 @@ def remove_devices(fleet: StoredFleet, control: Control, names: Sequence[str]) -
 
 
 def renew(fleet: StoredFleet, ca_key: Path | None = None) -> None:
-    """New certificates from the same authority. The devices keep their keys, and get today's launcher."""
+    """New certificates from the same authority. The devices keep their keys. Older units are brought up to date."""
     with _locked(fleet):
         spec, key_file = fleet.spec(), ca_key or fleet.folder / layout.AUTHORITY / layout.CA_KEY
         if not key_file.is_file():
             raise InputError(f"Renewal needs the authority's key, and {key_file} is not there. Give it with --ca-key.")
+        check_size(key_file, 1, "a key")
         old_certificate = fleet.ca_certificate()
         try:
             authority, server = renew_certificates(spec.host, KeyPair(key_file.read_text("ascii"), old_certificate))
@@ -87,6 +89,8 @@ def renew(fleet: StoredFleet, ca_key: Path | None = None) -> None:
         files = [File(part / layout.CA_CERTIFICATE, authority.public) for part in parts]
         files.append(File(layout.SERVER / layout.SERVER_KEY, server.private, PRIVATE))
         files.append(File(layout.SERVER / layout.SERVER_CERTIFICATE, server.public))
+        unit = layout.SERVER / f"{SUPERLINK_NAME}.service"
+        files.append(File(unit, with_private_state(fleet.text(unit))))
         for device in spec.devices:
             files += [launcher_file(device), _unit_with_launcher(fleet, spec, device)]
         replace_files(fleet.folder, files)
@@ -102,8 +106,12 @@ def _common_dataset(devices: Sequence[Device]) -> str:
 def _delete_files(fleet: StoredFleet, name: str) -> None:
     kept = (line for line in fleet.text(_SCRIPT).splitlines(keepends=True) if not line.startswith(f"register {name} "))
     replace_files(fleet.folder, [File(_SCRIPT, "".join(kept), EXECUTABLE)])
-    if (own := fleet.folder / layout.DEVICES / name).exists():
-        shutil.rmtree(own)
+    own = fleet.folder / layout.DEVICES / name
+    for file in (layout.CA_CERTIFICATE, layout.DEVICE_KEY, layout.LAUNCHER, fleet.unit_file(name).name):
+        (own / file).unlink(missing_ok=True)
+    for folder in (own / layout.LAUNCHER.parent, own):
+        with suppress(OSError):  # it stays where it holds files of the operator's
+            folder.rmdir()
     (fleet.folder / layout.OPERATOR / layout.PUBLIC_KEYS / f"{name}.pub").unlink()
 
 
@@ -114,7 +122,7 @@ def _unit_with_launcher(fleet: StoredFleet, spec: FleetSpec, device: Device) -> 
         unit = unit.replace(
             render_variable("PATH", path.partition(":")[2]) + "\n", render_variable("PATH", path) + "\n"
         )
-    return File(fleet.unit_file(device.name), unit)
+    return File(fleet.unit_file(device.name), with_private_state(unit))
 
 
 @contextmanager

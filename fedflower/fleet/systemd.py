@@ -6,6 +6,8 @@ import shlex
 from fedflower.fleet.services import Service
 from fedflower.fleet.spec import SYSTEMD_STATE_ROOT
 
+# The database, the models and a device's state are for the service's user alone.
+_PRIVATE = ("UMask=0077", "StateDirectoryMode=0700")
 _UNIT = """\
 [Unit]
 Description={description}
@@ -17,6 +19,7 @@ StartLimitIntervalSec=0
 
 [Service]
 User={user}
+{private}
 {folders}
 {environment}
 ExecStart={command}
@@ -42,10 +45,17 @@ def render_unit(service: Service, user: str) -> str:
     return _UNIT.format(
         description=service.description,
         user=user,
+        private="\n".join(_PRIVATE),
         folders="\n".join(folders),
         environment="\n".join(render_variable(key, value) for key, value in service.environment.items()),
         command=" \\\n    ".join(_quote(word) for word in service.command),
     )
+
+
+def with_private_state(unit: str) -> str:
+    """Adds the settings that the units of earlier releases lack."""
+    missing = "".join(f"{line}\n" for line in _PRIVATE if not read_setting(unit, line.partition("=")[0]))
+    return unit.replace("[Service]\n", f"[Service]\n{missing}", 1)
 
 
 def read_setting(unit: str, key: str) -> list[str]:

@@ -148,6 +148,22 @@ def test_a_removed_device_loses_its_key_and_leaves_its_place_to_the_next(folder,
     assert "west (partition-id 1)" in fleet("add", folder, "west")
 
 
+def test_removing_a_device_leaves_the_operators_own_files(folder, registry):
+    (folder / "devices/south/contact.txt").write_text("second floor")
+    fleet("remove", folder, "south")
+    assert contents(folder / "devices/south") == {"contact.txt": b"second floor"}
+
+
+def test_renewal_makes_the_state_private_and_keeps_the_operators_edits(folder):
+    edited = folder / "server/fedflower-superlink.service"
+    edited.write_text(edited.read_text().replace("RestartSec=5", "RestartSec=9"))
+    for _ in range(2):
+        fleet("renew", folder)
+    units = [file.read_text().partition("[Service]")[2].splitlines() for file in folder.rglob("*.service")]
+    assert [(unit.count("UMask=0077"), unit.count("StateDirectoryMode=0700")) for unit in units] == [(1, 1)] * 4
+    assert "RestartSec=9" in edited.read_text()
+
+
 def test_a_key_of_an_earlier_fleet_is_shown_and_can_be_removed(folder, registry):
     registry.register("north", b"the key of an earlier fleet")
     assert "its key is not in this folder (node 4)" in fleet("status", folder)

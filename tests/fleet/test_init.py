@@ -89,6 +89,11 @@ def test_private_keys_are_private_whatever_the_umask(written):
     assert [stat.S_IMODE(path.stat().st_mode) for path in private] == [0o600] * 4
 
 
+def test_what_the_services_write_is_for_their_user_alone(written):
+    units = [file.read_text().partition("[Service]")[2].splitlines() for file in written.rglob("*.service")]
+    assert [{"UMask=0077", "StateDirectoryMode=0700"} <= set(unit) for unit in units] == [True] * 3
+
+
 def test_each_device_has_its_own_ecdsa_key(written):
     public_keys = []
     for name in ("north", "south"):
