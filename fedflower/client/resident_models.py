@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedflower.models.matmul import weighted_rows
 from fedflower.strategies import Layout, Model, Models
 
 
@@ -27,8 +28,7 @@ class ResidentModels:
         for row, models in zip(weights, neighbourhoods, strict=True):
             self._load(models)
             np.add.at(row, models.clients, models.weights)
-        # The other rows hold models of earlier rounds. The server stores only finite ones, so a weight of 0 is enough.
-        mixed = torch.from_numpy(weights).to(self._rows) @ self._rows
+        mixed = weighted_rows(torch.from_numpy(weights), self._rows)
         return [{"weights": row} for row in mixed.cpu().numpy()]
 
     def _load(self, models: Models) -> None:

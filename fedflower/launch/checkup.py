@@ -21,11 +21,13 @@ from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
 from fedflower.experiment.worker import Worker
 from fedflower.launch.runner import run_one
+from fedflower.models.matmul import weighted_rows
 from fedflower.models.names import BUILT_IN, timm_name
 from fedflower.runs.reader import load_run
 from fedflower.training.device import free_memory, gpu_names, set_up_process, training_device, why_no_gpu
 
 _RECIPE = {"strategy": "gossip", "samples-per-client": 100, "batch-size": 40, "pretrained": False, "report": False}
+_FLOAT32_ERROR = 1e-6
 _CLIENTS = {"cuda": 100, "cpu": 4}
 # At 224 pixels, a core trains only a few images a second.
 _TIMM_ON_A_CPU = {"samples-per-client": 16, "batch-size": 8, "local-epochs": 1, "eval-samples": 50}
@@ -43,6 +45,7 @@ def findings(models: Sequence[str]) -> Iterator[Finding]:
     """The last of `models` also goes through Flower."""
     yield from _facts()
     device = training_device(Config()).type
+    yield _precision(device)
     for model in models:
         size = {"input-size": 32} if model in BUILT_IN else {}
         work = _TIMM_ON_A_CPU if device == "cpu" and timm_name(model) else {}
@@ -71,6 +74,16 @@ def _facts() -> Iterator[Finding]:
         yield Finding("GPU", cause, False)
     else:
         yield Finding("GPU", "none, so all that follows is on the CPU")
+
+
+def _precision(device: str) -> Finding:
+    """Thirds of ones must add up to one, both in the mixing of models and in the products of training."""
+    set_up_process(Config())
+    thirds, ones = torch.zeros(256, 256, dtype=torch.float64), torch.ones(256, 256, device=device)
+    thirds[:, :3] = 1 / 3
+    mixing, product = (float((sums - 1).abs().max()) for sums in (weighted_rows(thirds, ones), thirds.to(ones) @ ones))
+    text = f"the weights of a mean miss 1 by {mixing:.1g} in mixing, and by {product:.1g} in a float32 product"
+    return Finding("Precision", text, max(mixing, product) <= _FLOAT32_ERROR)
 
 
 def _trials(config: Config, device: str) -> Iterator[Finding]:

@@ -14,6 +14,8 @@ from fedflower.base.errors import InputError
 from fedflower.config import Config
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# With these, cuBLAS, cuDNN and oneDNN may round float32 products, whatever PyTorch asks for.
+_LOWER_PRECISION = ("NVIDIA_TF32_OVERRIDE", "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 
 
 def gpu_names() -> list[str]:
@@ -107,6 +109,10 @@ def set_up_process(config: Config, threads: int | None = None) -> None:
 
 def set_up_gpu(config: Config) -> None:
     """Full float32 and repeatable convolutions, for the whole process. A score must not depend on who computes it."""
+    torch.set_float32_matmul_precision("highest")  # NVIDIA's containers lower it, with TORCH_ALLOW_TF32_CUBLAS_OVERRIDE
+    for name in _LOWER_PRECISION:
+        if os.environ.get(name) != "0":
+            os.environ.pop(name, None)
     if config.device != "cpu" and _has_gpu():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.deterministic = True
