@@ -77,9 +77,13 @@ def federation_config(placement: "Placement", threads: int, nodes: int | None) -
 def mark_if_abandoned(folder: Path, error: BaseException) -> None:
     """A server that was killed could not say so itself."""
     with suppress(InputError, OSError), locked(folder):
-        if load_run(folder).status == "running":
+        if (run := load_run(folder)).status == "running":
             is_interrupt = isinstance(error, KeyboardInterrupt)
             set_status(folder, *(("stopped", "Stopped on request.") if is_interrupt else ("failed", str(error))))
+            if run.config.tracker != "none":
+                from fedflower.server.observers.trackers import mark_abandoned
+
+                mark_abandoned(run, error)
 
 
 def _run_locally(settings: Config | Settings, nodes: int | None, display: Display) -> None:

@@ -2,12 +2,14 @@
 
 import os
 import queue
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from fedflower.protocol.events import note
+from fedflower.runs.reader import Run
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
 
 _PROJECT = "fedflower"
@@ -30,6 +32,7 @@ class Tracker(Observer):
         self._tell_problems()
 
     def close(self) -> None:
+        self._status = _status_after(sys.exception())  # what ends the run is still being raised
         self._rounds.put(None)
         self._thread.join(_CLOSING_SECONDS)
         self._problems += [f"no answer in {_CLOSING_SECONDS} s"] * self._thread.is_alive()
@@ -37,7 +40,8 @@ class Tracker(Observer):
 
     def _log(self) -> None:
         try:
-            {"mlflow": _to_mlflow, "wandb": _to_wandb}[self.config.tracker](self.run, iter(self._rounds.get, None))
+            log_to = {"mlflow": _to_mlflow, "wandb": _to_wandb}[self.config.tracker]
+            log_to(self.run, iter(self._rounds.get, None), lambda: self._status)
         except Exception as error:
             self._problems.append(" ".join(f"{type(error).__name__}: {error}".split())[:300])
 
@@ -46,19 +50,50 @@ class Tracker(Observer):
             note(f"Logging to {self.config.tracker} has failed ({self._problems.pop()}). metrics.jsonl has everything.")
 
 
-def _to_mlflow(run: RunContext, rounds: Rounds) -> None:
+def mark_abandoned(run: Run, error: BaseException) -> None:
+    """For a run whose server was killed. Weights & Biases sees that for itself, when the heartbeats end."""
+
+    def mark() -> None:
+        with suppress(Exception):  # the run has told of a tracker that fails
+            from mlflow import MlflowClient
+
+            client = MlflowClient()
+            if run_id := _mlflow_run(client, run.info["id"]):
+                client.set_terminated(run_id, _status_after(error))
+
+    if run.config.tracker == "mlflow":
+        (thread := threading.Thread(target=mark, daemon=True)).start()
+        thread.join(_CLOSING_SECONDS)
+
+
+def _status_after(error: BaseException | None) -> str:
+    """In MLflow's words."""
+    return "FINISHED" if error is None else "FAILED" if isinstance(error, Exception) else "KILLED"
+
+
+def _mlflow_run(client: Any, own_id: str) -> str | None:
+    experiment = client.get_experiment_by_name(_experiment_name())
+    found = client.search_runs([experiment.experiment_id], f"tags.fedflower_id = '{own_id}'")
+    return found[0].info.run_id if found else None
+
+
+def _experiment_name() -> str:
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+
+
+def _to_mlflow(run: RunContext, rounds: Rounds, status: Callable[[], str]) -> None:
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param
     from mlflow.exceptions import MlflowException
     from mlflow.utils.time import get_current_time_millis
 
-    client, name = MlflowClient(), os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
+    client, name = MlflowClient(), _experiment_name()
     with suppress(MlflowException):  # it exists already
         client.create_experiment(name)
     if (experiment := client.get_experiment_by_name(name)) is None:
         raise LookupError(f"the experiment {name} cannot be created")
-    if earlier := client.search_runs([experiment.experiment_id], f"tags.fedflower_id = '{run.job.run_id}'"):
-        run_id = earlier[0].info.run_id
+    if run_id := _mlflow_run(client, run.job.run_id):
+        client.update_run(run_id, "RUNNING")  # or a kill would leave it FINISHED, from before it was extended
     else:
         tags = {"fedflower_id": run.job.run_id}
         run_id = client.create_run(experiment.experiment_id, tags=tags, run_name=run.folder.name).info.run_id
@@ -67,10 +102,10 @@ def _to_mlflow(run: RunContext, rounds: Rounds) -> None:
         client.log_batch(
             run_id, [Metric(key, value, get_current_time_millis(), step) for key, value in numbers.items()]
         )
-    client.set_terminated(run_id)
+    client.set_terminated(run_id, status())
 
 
-def _to_wandb(run: RunContext, rounds: Rounds) -> None:
+def _to_wandb(run: RunContext, rounds: Rounds, status: Callable[[], str]) -> None:
     import wandb
 
     with wandb.init(
@@ -86,6 +121,7 @@ def _to_wandb(run: RunContext, rounds: Rounds) -> None:
         tracked.define_metric("*", step_metric="round")
         for _, numbers in rounds:
             tracked.log(numbers)
+        tracked.finish(exit_code=int(status() != "FINISHED"))
 
 
 def _settings(run: RunContext) -> dict[str, Any]:
