@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fedflower.base.errors import InputError
 from fedflower.config import DEVICE_DATA, Config
 from fedflower.experiment.inputs import Inputs
+from fedflower.privacy.refusals import check_copies
 from fedflower.runs.folder import check_unused, locked
 from fedflower.runs.resuming import plan_resumption
 
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
 def local_inputs(config: Config) -> Inputs:
     if config.dataset == DEVICE_DATA:
         raise InputError(f"dataset = {DEVICE_DATA} needs real devices. Add --superlink NAME, or name a data set.")
-    return Inputs.load(config)
+    inputs = Inputs.load(config)
+    check_copies(inputs.config, inputs.training_rows)
+    return inputs
 
 
 def check_run(settings: Config | Mapping[str, Any]) -> "Experiment":
