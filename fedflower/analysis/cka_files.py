@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from fedflower.analysis.cka_rounds import RoundSimilarity
-from fedflower.report.files import write_csv, write_png
+from fedflower.report.files import csv_bytes, figure_bytes
 from fedflower.report.heat_maps import clients_figure, layers_figure
-from fedflower.runs.atomic import write_json
+from fedflower.runs.atomic import json_bytes
+from fedflower.runs.outputs import write_outputs
 
 
 def write_similarity(folder: Path, similarity: RoundSimilarity, last_round: int) -> None:
@@ -19,18 +20,19 @@ def write_similarity(folder: Path, similarity: RoundSimilarity, last_round: int)
     stem = f"round-{similarity.round:0{len(str(last_round))}}"
     clients = [str(client) for client in similarity.clients]
     models = [*clients, "server"]
+    layers = layers_figure(similarity.round, similarity.against_server, clients, similarity.layers)
+    files = {
+        f"{stem}.json": json_bytes(summary(similarity)),
+        f"{stem}-layers.png": figure_bytes(layers),
+        f"{stem}-clients.png": figure_bytes(clients_figure(similarity.round, similarity.between_models, models)),
+    }
     for name, rows, columns, values in (
         ("layers", clients, similarity.layers, similarity.against_server),
         ("clients", models, models, similarity.between_models),
     ):
         lines = ([row, *numbers] for row, numbers in zip(rows, _or_none(values), strict=True))
-        write_csv(folder / f"{stem}-{name}.csv", ["client", *columns], lines)
-    write_png(
-        folder / f"{stem}-layers.png",
-        layers_figure(similarity.round, similarity.against_server, clients, similarity.layers),
-    )
-    write_png(folder / f"{stem}-clients.png", clients_figure(similarity.round, similarity.between_models, models))
-    write_json(folder / f"{stem}.json", summary(similarity))
+        files[f"{stem}-{name}.csv"] = csv_bytes(["client", *columns], lines)
+    write_outputs(folder, files, (f"{stem}.json", b'"against_server"'))
 
 
 def summary(similarity: RoundSimilarity) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from typing import Any
 
 from fedflower.analysis.inference import Evaluation
 from fedflower.base.errors import InputError
-from fedflower.report.files import write_csv, write_png
+from fedflower.report.files import csv_bytes, figure_bytes
 from fedflower.report.heat_maps import confusion_figure
-from fedflower.runs.atomic import write_json
+from fedflower.runs.atomic import json_bytes
+from fedflower.runs.outputs import write_outputs
 from fedflower.runs.reader import read_json
 
 MAX_MATRIX_CLASSES = 2000
@@ -43,12 +44,13 @@ def set_aside(folder: Path, evaluation: Evaluation) -> Path | None:
 def write_evaluation(folder: Path, evaluation: Evaluation) -> None:
     """Write evaluation.json, classes.csv, sites.csv, confusion.csv and confusion.png."""
     values, classes = summary(evaluation), evaluation.classes
-    write_json(folder / "evaluation.json", values)
+    files = {"evaluation.json": json_bytes(values)}
     per_class = ([name, values["class_images"][name], values["class_accuracy"][name]] for name in classes)
-    write_csv(folder / "classes.csv", ["class", "images", "accuracy"], per_class)
+    files["classes.csv"] = csv_bytes(["class", "images", "accuracy"], per_class)
     if sites := values["sites"]:
-        write_csv(folder / "sites.csv", ["site", *_BY_SITE], ([site, *each.values()] for site, each in sites.items()))
+        files["sites.csv"] = csv_bytes(["site", *_BY_SITE], ([site, *each.values()] for site, each in sites.items()))
     if values["confusion"]:
         rows = ([name, *counts] for name, counts in zip(classes, values["confusion"], strict=True))
-        write_csv(folder / "confusion.csv", ["true class", *classes], rows)
-        write_png(folder / "confusion.png", confusion_figure(evaluation.confusion, classes))
+        files["confusion.csv"] = csv_bytes(["true class", *classes], rows)
+        files["confusion.png"] = figure_bytes(confusion_figure(evaluation.confusion, classes))
+    write_outputs(folder, files, ("evaluation.json", b'"class_accuracy"'))

@@ -14,7 +14,7 @@ from torch.nn import functional
 from fedflower.analysis.run_data import as_run
 from fedflower.base.errors import InputError, RunError
 from fedflower.models.stored import load_model, preprocessor
-from fedflower.runs.atomic import write_bytes
+from fedflower.runs.outputs import write_output
 from fedflower.runs.reader import Run
 
 _TOLERANCE = 1e-3
@@ -64,7 +64,7 @@ def export_onnx(run: Run | str | Path, file: str | Path, best: bool = False) -> 
     (found,) = session.run(None, {"images": (pixels / 255).numpy()})
     if not np.allclose(found, expected, rtol=0, atol=_TOLERANCE * max(1, np.abs(expected).max())):
         raise RunError(f"The ONNX model's logits differ by {np.abs(found - expected).max():.2g}. Nothing was written.")
-    write_bytes(file, content)
+    write_output(file, content)
     return file
 
 

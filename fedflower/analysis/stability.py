@@ -14,8 +14,9 @@ from fedflower.data.batches import to_tensor
 from fedflower.models.stored import load_model, preprocessor
 from fedflower.models.weights import read_state
 from fedflower.report.drift_drawing import DriftCurves, drift_figure
-from fedflower.report.files import write_csv, write_png
+from fedflower.report.files import csv_bytes, figure_bytes
 from fedflower.runs.folder import kept_model_file
+from fedflower.runs.outputs import write_outputs
 from fedflower.runs.reader import Run
 from fedflower.strategies import sample_size, strategy_class
 from fedflower.training.scoring import fixed_sample
@@ -65,23 +66,28 @@ def drift(original: Run, twins: Sequence[Run]) -> Drift:
     )
 
 
-def write_stability_table(drifts: Sequence[Drift], file: Path) -> None:
+def write_stability(drifts: Sequence[Drift], folder: Path) -> None:
+    files = {"stability.csv": _table(drifts), "stability.png": _picture(drifts)}
+    write_outputs(folder, files, ("stability.csv", b"setting,round,distance"))
+
+
+def _table(drifts: Sequence[Drift]) -> bytes:
     rows = (
         [found.label, *row]
         for found in drifts
         for row in zip(found.rounds, *(getattr(found, name).tolist() for name in _MEASURES), strict=True)
     )
-    write_csv(file, ["setting", "round", *_MEASURES], rows)
+    return csv_bytes(["setting", "round", *_MEASURES], rows)
 
 
-def draw_stability(drifts: Sequence[Drift], file: Path) -> None:
+def _picture(drifts: Sequence[Drift]) -> bytes:
     measures = {_MEASURES[name]: name for name in ("client_distance", "largest_loss_change")}
     columns: dict[str, list[DriftCurves]] = {}
     for found in drifts:
         title = "By topology" if strategy_class(found.strategy).uses_graph else "By participation"
         values = {label: getattr(found, name) for label, name in measures.items()}
         columns.setdefault(title, []).append(DriftCurves(found.label, found.rounds, values))
-    write_png(file, drift_figure(columns))
+    return figure_bytes(drift_figure(columns))
 
 
 def _distance(first: Run, second: Run, server_round: int, client: int | None) -> float:

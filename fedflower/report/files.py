@@ -1,4 +1,4 @@
-"""Write a single table or figure, in which users' names stay text."""
+"""A single table or figure as a file, in which users' names stay text."""
 
 import io
 import warnings
@@ -8,22 +8,21 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from fedflower.report.table import Cell, Column, Table
-from fedflower.runs.atomic import write_bytes
+from fedflower.runs.outputs import write_output
 
 
-def write_csv(file: Path, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    write_bytes(file, Table([Column(name, name) for name in header], list(rows)).to_csv().encode())
+def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> bytes:
+    return Table([Column(name, name) for name in header], list(rows)).to_csv().encode()
 
 
-def write_png(file: Path, figure: Figure) -> None:
+def figure_bytes(figure: Figure, kind: str = "png", dpi: int = 130) -> bytes:
     content = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the table beside the figure has the name in full
-        figure.savefig(content, format="png", dpi=130)
-    write_bytes(file, content.getvalue())
+        figure.savefig(content, format=kind, dpi=dpi)
+    return content.getvalue()
 
 
 def save_figure(file: Path, figure: Figure) -> None:
     """In the format that the file's suffix names."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(file, dpi=150)
+    write_output(file, figure_bytes(figure, file.suffix[1:].lower(), dpi=150))

@@ -10,7 +10,7 @@ from fedflower.report.finding import find_runs, is_run
 from fedflower.report.recommendation import PARTS, Recommendation
 from fedflower.report.tables import round_table
 from fedflower.report.timing import retimed
-from fedflower.runs.atomic import write_bytes
+from fedflower.runs.outputs import write_outputs
 from fedflower.runs.reader import Run
 
 
@@ -62,14 +62,11 @@ def write_report(
         for name, table in section.tables.items():
             files[f"{name}.csv"] = _encoded(table.to_csv()) if table.rows else None
             files[f"{name}.tex"] = _encoded(table.for_reading().to_latex()) if table.rows else None
-    page = _encoded(render_page(contents))
+    # None removes an earlier report's file, which would pass for a part of this one.
+    files = {f"report/{name}": content for name, content in files.items()}
+    files["report.html"] = _encoded(render_page(contents))
     try:
-        for name, content in files.items():
-            if content:
-                write_bytes(out / "report" / name, content)
-            else:  # an earlier report's file would pass for a part of this one
-                (out / "report" / name).unlink(missing_ok=True)
-        write_bytes(out / "report.html", page)
+        write_outputs(out, files, ("report.html", b"<footer>Written by fedflower"))
     except OSError as error:
         raise InputError(f"Cannot write the report in {out}: {error}. Choose another folder with --out.") from None
     return out / "report.html"

@@ -26,4 +26,8 @@ def write_bytes(file: Path, content: bytes) -> None:
 
 
 def write_json(file: Path, content: Any, indent: int | None = None) -> None:
-    write_bytes(file, (json.dumps(content, indent=indent, allow_nan=False) + "\n").encode())
+    write_bytes(file, json_bytes(content, indent))
+
+
+def json_bytes(content: Any, indent: int | None = None) -> bytes:
+    return (json.dumps(content, indent=indent, allow_nan=False) + "\n").encode()

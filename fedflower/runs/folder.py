@@ -4,8 +4,9 @@ import json
 import math
 import os
 import re
+import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -79,6 +80,9 @@ def locked(folder: Path) -> Iterator[None]:
 def write_config(folder: Path, config: Config) -> None:
     """Without the keys that point at this folder, so that the file can start another run."""
     reusable = config.replace(**{name: key.default for name, key in KEYS.items() if key.role is Role.LAUNCH})
+    with suppress(OSError, ValueError):
+        if tomllib.loads((folder / "config.toml").read_text("utf-8-sig")) == reusable.to_dict():
+            return  # and so the user's comments stay
     write_bytes(folder / "config.toml", tomli_w.dumps(reusable.to_dict()).encode())
 
 

@@ -12,6 +12,7 @@ from fedflower.experiment.graphs import with_embedded_topology
 from fedflower.launch.progress import Display
 from fedflower.launch.runner import mark_if_abandoned, simulate
 from fedflower.launch.simulation import simulation_runtime
+from fedflower.models.names import libraries_for
 from fedflower.runs.atomic import write_json
 from fedflower.runs.reader import STUDY_FILE, read_json
 from fedflower.studies.cost import StudyCost, estimate
@@ -30,7 +31,7 @@ def run_part(
     study: Study, folder: Path, part: Part, nodes: int | None = None, dry_run: bool = False
 ) -> tuple[dict[str, str], bool]:
     """Returns the failures, and whether the study has ended with this part. If so, they are those of all parts."""
-    if folder.is_file() or (any(folder.glob("[!.]*")) and not (folder / STUDY_FILE).exists()):
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not _holds_a_study(folder)):
         raise InputError(f"{folder} is not empty, and holds no study. Choose a new or an empty folder.")
     adopt_stored_names(study, folder)
     share = part.share_of(study)
@@ -76,6 +77,11 @@ def raise_failures(failures: Mapping[str, str]) -> None:
         raise RunError(f"{len(failures)} of the runs failed. The same command tries them again.\n{listed}")
 
 
+def _holds_a_study(folder: Path) -> bool:
+    """Another program's file may have the same name."""
+    return (folder / STUDY_FILE).exists() and {"title", "runs", "failures"} <= read_json(folder / STUDY_FILE).keys()
+
+
 def _request(config: Config, path: Path, resumes: bool) -> dict[str, Scalar]:
     if resumes:  # with the stored config, which may spell the same run in another way
         return {key: value for key, value in config.to_dict().items() if key in OPERATIONAL_KEYS} | {
@@ -89,9 +95,10 @@ def _work_through(
 ) -> dict[str, str]:
     """One Flower start. Takes from `queue` the runs that end, and the one that Flower dies in."""
     names = list(queue)
+    libraries = {library for each in queue.values() if "model" in each for library in libraries_for(str(each["model"]))}
     with Display(names, terse=True) as display:
         try:
-            with simulation_runtime() as runtime:
+            with simulation_runtime(sorted(libraries)) as runtime:
                 simulate(runtime, list(queue.values()), cost.placement, threads, nodes, display, log)
         except (KeyboardInterrupt, RunError) as error:
             broken = next((outcome for outcome in display.outcomes if not outcome.ended), None)

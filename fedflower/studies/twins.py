@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedflower.analysis.stability import Drift, draw_stability, drift, write_stability_table
+from fedflower.analysis.stability import Drift, drift, write_stability
 from fedflower.config import Config
 from fedflower.runs.reader import load_run
 from fedflower.studies.grid import Study, expand
@@ -25,8 +25,7 @@ class TwinStudy(Study):
         for names in settings.values():
             original, *twins = (load_run(run_folder(folder, name)) for name in names)
             drifts.append(drift(original, twins))
-        write_stability_table(drifts, folder / "stability.csv")
-        draw_stability(drifts, folder / "stability.png")
+        write_stability(drifts, folder)
         return drifts
 
 

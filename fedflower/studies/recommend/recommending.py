@@ -17,8 +17,9 @@ from fedflower.experiment.inputs import Inputs
 from fedflower.launch.session import Session
 from fedflower.report import write_report
 from fedflower.report.recommendation import PARTS, QUESTION_FILE, RECOMMENDATION_FILE, Outcome, Recommendation, Trial
-from fedflower.runs.atomic import write_bytes, write_json
+from fedflower.runs.atomic import json_bytes, write_json
 from fedflower.runs.folder import LOG_FILE, locked
+from fedflower.runs.outputs import write_outputs
 from fedflower.runs.reader import STUDY_FILE, read_json
 from fedflower.strategies import Alone, Pooled
 from fedflower.studies.recommend.answer import Answer, Confirmed, plan_of
@@ -61,7 +62,6 @@ def recommend_in(session: Session, question: Question, folder: Path, quiet: bool
         _name_the_runs(folder, confirmed, answer)
 
         best_file = folder / "best.toml"
-        write_bytes(best_file, tomli_w.dumps(plan_of(answer.best.candidate)).encode())
         searched = [*(search.full.get(each.candidate.name, each) for each in search.early.values())]
         confirming = [result for each in confirmed.values() for result in each.results]
         recommendation = Recommendation(
@@ -87,7 +87,11 @@ def recommend_in(session: Session, question: Question, folder: Path, quiet: bool
             answer=answer.sentences(),
             command=_deploy_command(question, best_file),
         )
-        write_json(folder / RECOMMENDATION_FILE, recommendation.model_dump(), indent=2)
+        files = {
+            best_file.name: tomli_w.dumps(plan_of(answer.best.candidate)).encode(),
+            RECOMMENDATION_FILE: json_bytes(recommendation.model_dump(), indent=2),
+        }
+        write_outputs(folder, files, (RECOMMENDATION_FILE, b'"federating_pays"'))
         write_report([folder])
     return recommendation
 
