@@ -5,27 +5,24 @@
 ([0, 1, 15], 0.9493)
 """
 
-from .checks import MAX_EDGES, MAX_NODES, TopologyError, check_mixing_matrix
+from .checks import MAX_NODES, TopologyError
 from .files import read_topology
 from .kinds import KINDS, build
 from .spectra import kappa, monotone_kappa
 from .text import from_text, to_text
 from .topology import Topology
-from .weights import from_graph, from_matrix, metropolis_hastings
+from .weights import from_graph, from_matrix
 
 __all__ = [
     "KINDS",
-    "MAX_EDGES",
     "MAX_NODES",
     "Topology",
     "TopologyError",
     "build",
-    "check_mixing_matrix",
     "from_graph",
     "from_matrix",
     "from_text",
     "kappa",
-    "metropolis_hastings",
     "monotone_kappa",
     "read_topology",
     "to_text",

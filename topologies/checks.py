@@ -14,23 +14,13 @@ class TopologyError(ValueError):
     """A graph cannot be used for gossip. The message names the row or node, and the remedy."""
 
 
-def check_size(num_nodes: int, num_edges: int = 0, at_least: bool = False) -> None:
+def check_size(num_nodes: int, num_edges: int = 0) -> None:
     if not 1 <= num_nodes <= MAX_NODES:
         raise TopologyError(f"The graph has {num_nodes:,} nodes. Use between 1 and {MAX_NODES:,}.")
     if num_edges > MAX_EDGES:
         raise TopologyError(
-            f"The graph has {'at least ' * at_least}{num_edges:,} edges, and the limit is {MAX_EDGES:,}. "
-            "Use fewer, or the kind `full`."
+            f"The graph has {num_edges:,} edges, and the limit is {MAX_EDGES:,}. Use fewer, or the kind `full`."
         )
-
-
-def check_edge_count(sources: np.ndarray, targets: np.ndarray, at_least: bool = False) -> int:
-    """The number of edges between nodes that count from 0, less loops and repeats. It must be within the limit."""
-    low, high = np.minimum(sources, targets).astype(np.int64), np.maximum(sources, targets)
-    edges = np.sort((low << 32 | high)[low != high])
-    count = int(np.count_nonzero(np.diff(edges))) + bool(len(edges))
-    check_size(1, count, at_least)
-    return count
 
 
 def check_mixing_matrix(matrix: csr_array, names: Sequence[str]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.sparse import csr_array, diags_array, issparse
@@ -19,16 +19,6 @@ if TYPE_CHECKING:
 _ROUNDING = 0.0101
 REPLACED_WEIGHTS = "The edge weights do not form a mixing matrix, so Metropolis-Hastings weights replace them."
 UNUSED_WEIGHTS = "The weights are not used: each client sends equal shares."
-
-
-class Request(NamedTuple):
-    """What a file's reader is to make of the links that it finds."""
-
-    name: str
-    directed: bool = False
-
-    def from_matrix(self, array: Any, node_names: Sequence[str] | None = None) -> Topology:
-        return from_matrix(array, name=self.name, node_names=node_names, directed=self.directed)
 
 
 def metropolis_hastings(adjacency: Any) -> csr_array:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.base.plugins import is_plugin, load_object
@@ -11,6 +12,7 @@ from fedflower.data.names import fold
 from fedflower.topologies import KINDS, Topology, TopologyError, build, from_graph, from_text, read_topology, to_text
 
 _REREAD = 'Set topology-data = "" to build the graph from `topology`.'
+_decoded = lru_cache(maxsize=2)(from_text)  # a run asks for its graph at every step of its preparation
 
 
 def topology_of(config: Config) -> Topology:
@@ -141,7 +143,7 @@ def _from_plugin(spec: str, num_clients: int, directed: bool) -> Topology:
 
 def _embedded(config: Config) -> Topology:
     try:
-        topology = from_text(config.topology_data)
+        topology = _decoded(config.topology_data)
     except TopologyError as error:
         raise InputError(f"topology-data: {error} {_REREAD}") from None
     # A run's config.toml, reused with another `topology`, must not quietly keep the old graph.
@@ -153,7 +155,7 @@ def _embedded(config: Config) -> Topology:
 
 
 def _check_direction(config: Config) -> None:
-    """One file is one graph under gossip and another under push-sum, so a stored reading serves only its own kind."""
+    """Refuse a graph stored for the other kind of strategy: a file is one graph to gossip, another to push-sum."""
     graph = _embedded(config)
     if graph.directed != config.traits.directed and (graph.directed or _came_from_user(graph)):
         stored, needed = ("directed", "undirected") if graph.directed else ("undirected", "directed")

@@ -6,7 +6,8 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from fedflower.topologies import TopologyError, checks, files, read_topology, text_files
+from fedflower.topologies import TopologyError, checks, read_topology
+from fedflower.topologies.files import rows
 from tests.support.graphs import edges_of
 
 
@@ -197,17 +198,26 @@ def write_table(file, graph, header="", row="{1},{2}\n"):
     ],
 )
 def test_the_limit_on_edges_holds_in_every_form(tmp_path, monkeypatch, name, write):
-    for module in (checks, files, text_files):
-        monkeypatch.setattr(module, "MAX_EDGES", 435)
+    monkeypatch.setattr(checks, "MAX_EDGES", 435)
     write(tmp_path / name, nx.complete_graph(30))
     assert len(edges_of(read_topology(tmp_path / name))) == 435
     write(tmp_path / name, nx.lollipop_graph(30, 1))
     with pytest.raises(TopologyError, match="436 edges, and the limit is 435"):
         read_topology(tmp_path / name)
 
-    # Well past the limit, the refusal comes before the slow, careful reading.
-    write(tmp_path / name, nx.complete_graph(40))
-    monkeypatch.delattr("fedflower.topologies.edge_lists.EdgeList.topology")
-    monkeypatch.delattr("fedflower.topologies.graph_formats.from_graph")
-    with pytest.raises(TopologyError, match="the limit is 435"):
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("g.csv", write_table),
+        ("g.adjlist", lambda file, graph: nx.write_adjlist(graph, file)),
+        ("g.npy", lambda file, graph: np.save(file, np.array(graph.edges))),
+    ],
+)
+def test_a_long_list_is_refused_before_its_edges_are_read(tmp_path, monkeypatch, name, write):
+    assert rows.MAX_ROWS > 2 * checks.MAX_EDGES + checks.MAX_NODES  # the largest graph, both ways and with loops
+    monkeypatch.setattr(rows, "MAX_ROWS", 400)
+    monkeypatch.delattr("fedflower.topologies.files.edge_lists.EdgeList.topology")
+    write(tmp_path / name, nx.complete_graph(30))
+    with pytest.raises(TopologyError, match="the limit is 400"):
         read_topology(tmp_path / name)

@@ -1,6 +1,5 @@
 """GraphML and node-link JSON, which networkx reads."""
 
-import io
 import json
 import re
 from collections import Counter
@@ -8,10 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import ParseError
 
+from ..checks import TopologyError
+from ..topology import Topology
+from ..weights import from_graph
 from .cells import node_keys
-from .checks import TopologyError, check_size
-from .topology import Topology
-from .weights import Request, from_graph
+from .request import Request
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -20,25 +20,21 @@ _STOCK_ID = re.compile(r"n?\d+")
 
 
 def from_graphml(content: bytes, request: Request) -> Topology:
-    check_size(1, len(re.findall(rb"<edge\s", content)))  # before the slow parse
-
     import networkx as nx
 
+    reader = nx.readwrite.GraphMLReader()
     try:
-        graphs = list(nx.readwrite.GraphMLReader()(path=io.BytesIO(content)))
-        graph = graphs[0] if graphs else nx.read_graphml(io.BytesIO(content))  # this supplies a missing namespace
+        graphs = list(reader(string=content.replace(b"<graphml>", f'<graphml xmlns="{reader.NS_GRAPHML}">'.encode())))
     except (ParseError, nx.NetworkXError, ValueError, LookupError) as error:
         raise TopologyError(f"The file is not valid GraphML ({error}). Export it again.") from None
-    if len(graphs) > 1:
-        raise TopologyError(f"The file holds {len(graphs)} graphs. Keep one.")
-    if listed := len(re.findall(rb"<node\s", content)):
-        _check_listed(graph, listed)
-    return _from_labelled(graph, request)
+    if len(graphs) != 1:
+        raise TopologyError(f"The file holds {len(graphs)} graphs in GraphML. It must hold one.")
+    if listed := len(reader.xml.findall(".//{*}node")):
+        _check_listed(graphs[0], listed)
+    return _from_labelled(graphs[0], request)
 
 
 def from_json(text: str, request: Request) -> Topology:
-    check_size(1, len(re.findall(r'"source"\s*:', text)))  # before the slow parse
-
     import networkx as nx
 
     try:
@@ -67,7 +63,7 @@ def from_json(text: str, request: Request) -> Topology:
 
 
 def _check_listed(graph: "nx.Graph", listed: int) -> None:
-    """networkx adds a node for a misspelt end of an edge, after the listed ones."""
+    """Refuse the node that networkx adds for a misspelt end of an edge, after the listed ones."""
     if unlisted := list(graph)[listed:]:
         raise TopologyError(f"An edge names node {unlisted[0]!r}, which the file does not list. Add it, or mend it.")
 

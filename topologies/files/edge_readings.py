@@ -4,17 +4,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from fedflower.base.tables import Row
+from fedflower.base.headers import numbers_columns
+from fedflower.base.tables import Row, column
 
+from ..checks import TopologyError
+from ..topology import Topology
 from .cells import are_numbered, count_up, is_word, number, whole_number
-from .checks import TopologyError
 from .edge_lists import EdgeList
-from .headers import edge_columns, names_index, names_weight, numbered_pair, stem_of
-from .tables import column, shown, usual_width
-from .topology import Topology
-from .weights import Request
+from .request import Request
+from .rows import shown, usual_width
+from .titles import edge_columns, names_index, names_weight, numbered_pair, stem_of
 
-TITLE_ROWS = 10
 _SETTLE = "To settle it, name every column in a header, with `source` and `target` above the edge's ends."
 
 
@@ -28,28 +28,26 @@ class Reading(NamedTuple):
     """Whether its signs discredit a plain reading that has loops or repeats, even if it fails too."""
 
 
-def find_header(rows: Sequence[Row]) -> int | None:
-    """The position of the row that names an edge's two ends."""
-    for position, row in enumerate(rows[:TITLE_ROWS]):
-        if not (pairs := edge_columns(row.cells)):
-            continue
-        titles = [row.cells[at] for at in pairs[0]]
-        others = [other.cells for other in rows if other.cells != row.cells]
-        nodes = {cell for cells in others for cell in cells[: max(pairs[0]) + 2]}
-        if min(pairs[0]) and names_index(row.cells[0]) and len(others) > len(row.cells):
-            return position
-        if pairs == numbered_pair(row.cells):
-            if not any(node.lower().startswith(stem_of(titles[0])) for node in nodes):
-                return position
-        elif not nodes & set(titles) or [title.lower() for title in titles] == ["source", "target"]:
-            return position
-        elif not nodes >= set(titles) and all(len(title.split()) == 1 for title in titles) and not position:
-            raise TopologyError(f"{shown(row)} is either a header or an edge. Put `source,target` above the edges.")
-    return None
+def names_ends(row: Row, rows: Sequence[Row]) -> bool:
+    """Whether the row is a header that names an edge's two ends, and not an edge between nodes of such names."""
+    if not (pairs := edge_columns(row.cells)):
+        return False
+    titles = [row.cells[at] for at in pairs[0]]
+    others = [other.cells for other in rows if other.cells != row.cells]
+    if min(pairs[0]) and names_index(row.cells[0]) and len(others) > len(row.cells):
+        return True
+    nodes = {cell for cells in others for cell in cells[: max(pairs[0]) + 2]}
+    if pairs == numbered_pair(row.cells):
+        stem = stem_of(titles[0])
+        return not any(node.lower().startswith(stem) for node in nodes)
+    if not nodes & set(titles) or [title.lower() for title in titles] == ["source", "target"]:
+        return True
+    if not nodes >= set(titles) and all(len(title.split()) == 1 for title in titles) and row is rows[0]:
+        raise TopologyError(f"{shown(row)} is either a header or an edge. Put `source,target` above the edges.")
+    return False
 
 
 def from_named_columns(header: Row, rows: Sequence[Row], request: Request) -> Topology:
-    rows = [row for row in rows if row.cells != header.cells]  # joined files repeat it
     plain, *others = (EdgeList(rows, *pair, header.cells, True) for pair in edge_columns(header.cells))
     rivals = [Reading(edges, f"the ends are {_ends(edges)}", stands_alone=True) for edges in others]
     if rows and usual_width(rows) == len(header.cells) + 1 and are_numbered(first := column(rows, 0)):
@@ -61,7 +59,7 @@ def from_named_columns(header: Row, rows: Sequence[Row], request: Request) -> To
 
 
 def from_unnamed_columns(rows: Sequence[Row], request: Request, third_is_weight: bool = False) -> Topology:
-    """The ends are the first two columns, after any that numbers the rows."""
+    """Read the first two columns as the ends, after any that numbers the rows."""
     start = words_above_numbers(rows)
     header, body = rows[start - 1].cells if start else [], rows[start:]
     first = next(at for at, title in enumerate([*header, "end"]) if not names_index(title))
@@ -108,17 +106,16 @@ def _rivals(plain: EdgeList) -> Iterator[Reading]:
     if any(len(row.cells) > 2 for row in rows) and _lists_neighbours(rows):
         links = [row._replace(cells=[row.cells[0], cell]) for row in rows for cell in row.cells[1:] if cell]
         yield Reading(EdgeList(links), "each row lists a node's neighbours (end the file's name in .adjlist)")
-    numbers_columns = top.cells == list(map(str, range(len(top.cells))))
     if (
         len(top.cells) == width - 1 > 1
         and count_up(column(rest, 0))
-        and (numbers_columns or all(map(is_word, top.cells)))
+        and (numbers_columns(top) or all(map(is_word, top.cells)))
     ):
         shifted = EdgeList(rest, 1, 2)
         if _ends_are_alike(shifted):
             meaning = f"line {top.line} is a header and column 1 numbers the rows"
             yield Reading(shifted, meaning, is_suspected=True)
-    if numbers_columns and width > 2 and not any(cell.isdecimal() for cell in column(rest, 2)):
+    if numbers_columns(top) and width > 2 and not any(cell.isdecimal() for cell in column(rest, 2)):
         yield Reading(EdgeList(rest), f"line {top.line} numbers the columns")
     *sizes, edges = (whole_number(cell) for cell in top.cells if cell)
     if edges == len(rest) and set(sizes) == {len({cell for row in rest for cell in row.cells[:2]})}:

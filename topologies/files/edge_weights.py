@@ -10,12 +10,13 @@ from scipy.sparse import csr_array
 
 from fedflower.base.tables import Row
 
+from ..checks import TopologyError
+from ..topology import Topology
+from ..weights import REPLACED_WEIGHTS, UNUSED_WEIGHTS
 from .cells import number
-from .checks import TopologyError, check_edge_count
-from .headers import names_weight, words_in
-from .tables import lines_of, shown
-from .topology import Topology
-from .weights import REPLACED_WEIGHTS, UNUSED_WEIGHTS, Request
+from .request import Request
+from .rows import lines_of, shown
+from .titles import names_weight, words_in
 
 _LINK_WORDS = {"connected", "linked", "link", "adjacent", "adjacency", "edge"}
 _SWITCH_WORDS = {"active", "enabled", "value", "up", "on", "w"}
@@ -101,12 +102,15 @@ class Links:
 
     def _check_is_no_switch(self, column: Column) -> None:
         """A column of another name is passed over, unless its zeros may well mean that there is no link."""
-        values, words, size = column.numbers(), words_in(column.title), len(self.node_names)
+        values, words = column.numbers(), words_in(column.title)
         if values is None or not values.any() or words & _NUMBERING_WORDS or not (zeros := self._rows_at_zero(values)):
             return
-        lists_every_pair = len(self.rows) > 3 and check_edge_count(self.sources, self.targets) == size * (size - 1) // 2
-        if lists_every_pair or "weight" in words or words - {"is"} <= _SWITCH_WORDS:
+        if self._lists_every_pair() or "weight" in words or words - {"is"} <= _SWITCH_WORDS:
             raise _doubt(column, zeros[0])
+
+    def _lists_every_pair(self) -> bool:
+        size, (low, high) = len(self.node_names), np.sort([self.sources, self.targets], 0)
+        return len(self.rows) > 3 and len(np.unique((low * size + high)[low != high])) == size * (size - 1) // 2
 
     def _rows_at_zero(self, values: np.ndarray) -> list[Row]:
         return [self.rows[at] for at in np.flatnonzero((values == 0) & (self.sources != self.targets)).tolist()]
@@ -119,7 +123,6 @@ class Links:
             edge = " - ".join(self.node_names[end[clashes[0]]] for end in (self.sources, self.targets))
             raise TopologyError(f"Line {self.rows[clashes[0]].line} gives the edge {edge} a second weight. Keep one.")
         first = first[weights[first] != 0]
-        check_edge_count(low[first], high[first])
         mirrored = first[(low[first] != high[first]) & (not self.request.directed)]
         places = np.concatenate([low[first], high[mirrored]]), np.concatenate([high[first], low[mirrored]])
         return csr_array((weights[np.concatenate([first, mirrored])], places), shape=(size, size))

@@ -7,13 +7,14 @@ import numpy as np
 from fedflower.base.tables import Row, TableError, table_text
 from fedflower.base.text import first_few
 
-from .checks import MAX_EDGES, MAX_NODES, TopologyError, check_edge_count, check_size
+from ..checks import MAX_EDGES, TopologyError
+from ..topology import Topology
 from .edge_lists import EdgeList
 from .edge_readings import from_unnamed_columns
 from .graph_formats import from_graphml, from_json
+from .request import Request
+from .rows import check_length
 from .text_files import from_adjacency_text, from_table_text
-from .topology import Topology
-from .weights import Request
 
 MAX_FILE_BYTES = 64 * 2**20
 
@@ -71,9 +72,7 @@ def _from_npy(file: Path, request: Request) -> Topology:
     if not isinstance(array, np.ndarray):
         raise TopologyError("The file is not a plain NPY array. Write it with numpy.save, from an array of numbers.")
     if array.ndim == 2 and array.shape[1] == 2 and (len(array) != 2 or (array.dtype.kind in "iu" and array.max() > 1)):
-        check_size(1, len(array) // 2 - MAX_NODES, at_least=True)
-        if len(array) > MAX_EDGES and array.dtype.kind in "iuf":
-            check_edge_count(*array.astype(np.int64).T)
+        check_length(len(array))
         rows = [Row(line, [str(node) for node in edge]) for line, edge in enumerate(array.tolist(), start=1)]
         return from_unnamed_columns(rows, request) if array.dtype.kind == "U" else EdgeList(rows).topology(request)
     return request.from_matrix(array)

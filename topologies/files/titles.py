@@ -31,7 +31,7 @@ def edge_columns(titles: Sequence[str]) -> list[tuple[int, int]]:
 
 
 def numbered_pair(titles: Sequence[str]) -> list[tuple[int, int]]:
-    """Titles such as `node1,node2` or `Site A,Site B`. With a third of their kind, they head a matrix."""
+    """The two columns with titles such as `node1,node2` or `Site A,Site B`. Three of a kind head a matrix."""
     ordinals = [(match[1], match[2], at) for at, title in enumerate(titles) if (match := _ordinal(title))]
     for stem, *_ in ordinals[:20]:
         alike = sorted((ordinal, at) for other, ordinal, at in ordinals if other == stem)
@@ -41,7 +41,7 @@ def numbered_pair(titles: Sequence[str]) -> list[tuple[int, int]]:
 
 
 def stem_of(title: str) -> str:
-    """`node` for `Node 1`."""
+    """The title without its number: `node` for `Node 1`."""
     match = _ordinal(title)
     return match[1] if match else title.lower()
 
@@ -55,7 +55,7 @@ def names_weight(title: str) -> bool:
 
 
 def names_index(title: str) -> bool:
-    """What pandas and R write above the row numbers."""
+    """Whether it is what pandas and R write above the row numbers."""
     return bool(_INDEX.fullmatch(title))
 
 

@@ -7,15 +7,15 @@ from functools import cached_property
 
 import numpy as np
 
-from fedflower.base.tables import Row
+from fedflower.base.tables import Row, column
 
+from ..checks import TopologyError, check_size
+from ..topology import Topology
 from .cells import node_keys, whole_number
-from .checks import TopologyError, check_size
 from .edge_weights import Column, Links
-from .headers import names_index
-from .tables import column, shown, usual_width
-from .topology import Topology
-from .weights import Request
+from .request import Request
+from .rows import shown, usual_width
+from .titles import names_index
 
 _NO_NODE = re.compile(
     r"nan|-?inf|#?n/a|<na>|null|none|[-<>=:\u2013\u2014\u2192\u2194]+|\?+|#[a-z/0]+[!?]", re.IGNORECASE
@@ -32,7 +32,7 @@ class EdgeList:
     titles: Sequence[str] = ()
     """The columns' names, where the file gives them."""
     ends_are_named: bool = False
-    """If not, the column after the ends can only be a weight."""
+    """Where the ends have no names, the column after them can only be a weight."""
 
     @cached_property
     def ends(self) -> tuple[list[str], list[str]]:
@@ -48,7 +48,7 @@ class EdgeList:
         return f"column {position + 1}" + (f" ({title[:40]!r})" if title else "")
 
     def topology(self, request: Request) -> Topology:
-        """Numbered nodes become clients in rising order, named ones in sorted order."""
+        """The graph, in which numbered nodes are clients in rising order, and named ones in sorted order."""
         if not self.rows:
             raise TopologyError("The file has a header but no edges. Write an edge per line below it.")
         width = max(usual_width(self.rows), len(self.titles))
@@ -77,7 +77,7 @@ class EdgeList:
         return list(map(str, nodes)), sources, targets
 
     def _check_labels(self, labels: dict[str, None]) -> None:
-        """Any text would do as a node, so a damaged cell must be caught before it becomes one."""
+        """Catch a damaged cell before it becomes a node, since any text would do as one."""
         words = [label for label in labels if whole_number(label) is None]
         for label in words:
             is_lone = len(words) == 1 and len(self.rows) > 1

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from .checks import TopologyError
+from ..checks import TopologyError
 
 _NUMBER = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?(%|/ ?[1-9]\d*)?")
 _WHOLE_NUMBER = re.compile(r"'?(\d{1,18})(?:[.,]0{1,2}|\.0+)?")
@@ -13,7 +13,7 @@ _WHOLE_NUMBER = re.compile(r"'?(\d{1,18})(?:[.,]0{1,2}|\.0+)?")
 
 @lru_cache(maxsize=2**15)
 def number(cell: str) -> float | None:
-    """Reads 0.25, 0,25, 1/4, 25%, TRUE and FALSE; None for anything else."""
+    """The value of a cell such as 0.25, 0,25, 1/4, 25% or TRUE, and None for anything else."""
     text = unicodedata.normalize("NFKC", cell).lower().lstrip("'").replace(",", ".").replace("\u2212", "-")
     if text in ("true", "false"):
         return float(text == "true")
@@ -37,13 +37,13 @@ def is_word(cell: str) -> bool:
 
 
 def are_numbered(cells: Sequence[str]) -> bool:
-    """Whether they are whole numbers, each once."""
+    """Whether the cells are whole numbers, each once."""
     numbers = set(map(whole_number, cells))
     return None not in numbers and len(numbers) == len(cells)
 
 
 def count_up(cells: Sequence[str]) -> bool:
-    """Whether they are 0, 1, 2... or 1, 2, 3..., in that order."""
+    """Whether the cells are 0, 1, 2... or 1, 2, 3..., in that order."""
     numbers = list(map(whole_number, cells))
     return any(numbers == list(range(first, first + len(cells))) for first in (0, 1))
 

@@ -8,20 +8,26 @@ from typing import NamedTuple
 from fedflower.base.tables import Row
 from fedflower.base.text import first_few
 
+from ..checks import MAX_EDGES, TopologyError
 from .cells import is_word, number, whole_number
-from .checks import TopologyError
-from .headers import edge_columns
+from .titles import edge_columns
 
+MAX_ROWS = 2 * MAX_EDGES + 100_000  # each edge in both directions, and room for loops and titles
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _MARKED_NAME = re.compile(r"[#%]\w")
 
 
+def check_length(rows: int) -> None:
+    """Refuse a long list before it is read, since reading takes some seconds for each million rows."""
+    if rows > MAX_ROWS:
+        raise TopologyError(
+            f"The list has {rows:,} rows, and the limit is {MAX_ROWS:,}. Use at most {MAX_EDGES:,} edges, "
+            "or the kind `full`."
+        )
+
+
 def usual_width(rows: Sequence[Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-
-
-def column(rows: Sequence[Row], position: int) -> list[str]:
-    return [row.cells[position] if position < len(row.cells) else "" for row in rows]
 
 
 def shown(row: Row) -> str:
@@ -29,7 +35,7 @@ def shown(row: Row) -> str:
 
 
 def lines_of(rows: Sequence[Row]) -> str:
-    """The subject and verb of a note."""
+    """The start of a note, such as `Lines 3, 4 are`."""
     numbers = first_few((row.line for row in rows), 5)
     return f"Line {numbers} is" if len(rows) == 1 else f"Lines {numbers} are"
 
@@ -102,7 +108,7 @@ def _unmarked(row: Row, width: int) -> list[str]:
 
 
 def without_margins(rows: list[Row]) -> list[Row]:
-    """Less the empty columns on either side."""
+    """Drop the empty columns on either side."""
     if not rows:
         raise TopologyError("The file is empty. Write an edge per line, such as `0,1`.")
     widest = max(len(row.cells) for row in rows)

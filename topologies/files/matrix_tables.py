@@ -8,11 +8,11 @@ import numpy as np
 
 from fedflower.base.tables import Row
 
+from ..checks import TopologyError, check_size
+from ..topology import Topology
 from .cells import are_numbered, count_up, is_word, node_keys, number
-from .checks import TopologyError, check_size
-from .tables import shown, usual_width
-from .topology import Topology
-from .weights import Request
+from .request import Request
+from .rows import shown, usual_width
 
 
 def looks_like_matrix(rows: list[Row]) -> bool:
@@ -44,7 +44,7 @@ def _is_small_matrix(rows: list[list[str]], body: list[list[str]]) -> bool:
 
 
 def from_matrix_table(rows: list[Row], request: Request) -> Topology:
-    """An empty cell is 0. Where rows and columns both have labels, the columns may come in any order."""
+    """Read a matrix whose empty cells are 0. Where both sides have labels, the columns may come in any order."""
     start = next((at for at, row in enumerate(rows) if _is_mostly_numbers(row.cells[1:])), 0)
     above, body = rows[:start], rows[start:]
     width = usual_width(body)
@@ -136,12 +136,12 @@ def _names(labels: list[str]) -> list[str]:
 
 
 def _are_stock_headings(labels: list[str]) -> bool:
-    """Such as R's V1, V2, or a spreadsheet's Column1, Column2."""
+    """Whether the labels only count, as R's V1, V2 and a spreadsheet's Column1, Column2 do."""
     return count_up([re.sub(r"(?i)^(v|x|var|col|column|unnamed:)[ _.]?", "", label) for label in labels])
 
 
 def _column_order(row_names: list[str], column_names: list[str]) -> list[int]:
-    """Empty where no label is on both sides."""
+    """The column of each row's node, or nothing where no label is on both sides."""
     column_of = {name.casefold(): column for column, name in enumerate(column_names)}
     missing = [name for name in row_names if name.casefold() not in column_of]
     if len(missing) == len(row_names):

@@ -4,54 +4,50 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from fedflower.base.headers import find_header
 from fedflower.base.tables import Row, choose_delimiter, split_rows
 
-from .checks import MAX_EDGES, TopologyError
+from ..checks import TopologyError
+from ..topology import Topology
 from .edge_lists import EdgeList
-from .edge_readings import find_header, from_named_columns, from_unnamed_columns, words_above_numbers
-from .headers import names_index, names_weight
-from .long_lists import check_links, check_long_list
+from .edge_readings import from_named_columns, from_unnamed_columns, names_ends, words_above_numbers
 from .matrix_tables import from_matrix_table, looks_like_matrix
-from .tables import is_title, shown, stated_count, usual_width, without_comments, without_margins
-from .topology import Topology
-from .weights import Request
+from .request import Request
+from .rows import check_length, is_title, shown, stated_count, usual_width, without_comments, without_margins
+from .titles import names_index, names_weight
 
 _NETWORKX_ATTRIBUTES = re.compile(r"""(?<=[^\n"])"?\{(?:'.*)?\}"?[ \t]*$""", re.MULTILINE)
 _NETWORKX_WEIGHT = re.compile(r"'weight': (?:np\.\w+\()?([^,)}]+)")
-_HEAD_CHARACTERS = 2**16
+_TITLE_ROWS = 10
 
 
 def from_table_text(text: str, request: Request) -> Topology:
-    """An edge list or a matrix. Notes say what became of every row that is neither a header nor part of the graph."""
-    delimiter = choose_delimiter(_with_plain_weights(text[:_HEAD_CHARACTERS])[0])
-    if text.count("\n") >= MAX_EDGES:
-        check_long_list(text, delimiter)
+    """Read an edge list or a matrix. Notes say what became of each row that is neither a header nor in the graph."""
+    check_length(text.count("\n"))
     text, has_attributes = _with_plain_weights(text)
-    rows, notes = _rows(text, delimiter)
-    header = find_header(rows)
-    start = _first_row_of_table(rows) if header is None else header
-    topology = _from_table(rows[start:], header is not None, has_attributes, request)
-    return topology.with_notes(*notes, *_account_for(rows[:start], len(rows) - start, topology))
+    rows, notes = _rows(text, choose_delimiter(text))
+    if found := find_header(rows, lambda row: names_ends(row, rows), within=_TITLE_ROWS):
+        above, table = found.above, [found.header, *found.body]
+    else:
+        start = _first_row_of_table(rows)
+        above, table = rows[:start], rows[start:]
+    topology = _from_table(table, bool(found), has_attributes, request)
+    return topology.with_notes(*notes, *_account_for(above, len(table), topology))
 
 
 def from_adjacency_text(text: str, request: Request) -> Topology:
-    """A node and its neighbours on each row, as networkx.write_adjlist writes them."""
+    """Read a node and its neighbours from each row, as networkx.write_adjlist writes them."""
     delimiter = choose_delimiter(text, lambda row: not (row.has_comment_mark or "\t" in "".join(row.cells)))
-    _check_adjacency_size(text, delimiter)
+    check_length(text.count("\n"))
     rows, notes = _rows(text, delimiter)
+    check_length(sum(len(row.cells) - row.cells.count("") for row in rows))
     # As a loop, a node with no neighbours of its own is still a node.
     edges = [row._replace(cells=[row.cells[0], cell]) for row in rows for cell in row.cells[1:] or row.cells if cell]
     return EdgeList(edges).topology(request).with_notes(*notes)
 
 
-def _check_adjacency_size(text: str, delimiter: str) -> None:
-    if text.count(delimiter) > MAX_EDGES:
-        rows = [row.cells for row in split_rows(text, delimiter) if not row.has_comment_mark]
-        check_links([cells[0] for cells in rows for _ in cells[1:]], [cell for cells in rows for cell in cells[1:]])
-
-
 def _with_plain_weights(text: str) -> tuple[str, bool]:
-    """networkx.write_edgelist ends each line with a dict, of which only the weight matters."""
+    """Replace the dict with which networkx.write_edgelist ends each line by its weight, and say if there was any."""
 
     def weight(attributes: re.Match[str]) -> str:
         return match[1] if (match := _NETWORKX_WEIGHT.search(attributes[0])) else "1"
