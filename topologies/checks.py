@@ -14,6 +14,10 @@ class TopologyError(ValueError):
     """A graph cannot be used for gossip. The message names the row or node, and the remedy."""
 
 
+class UnclearWeightsError(TopologyError):
+    """The links are sound, but the numbers beside them have two meanings. No other reading may take their place."""
+
+
 def check_size(num_nodes: int, num_edges: int = 0) -> None:
     if not 1 <= num_nodes <= MAX_NODES:
         raise TopologyError(f"The graph has {num_nodes:,} nodes. Use between 1 and {MAX_NODES:,}.")

@@ -1,13 +1,20 @@
 """Topologies from any graph or matrix."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.sparse import csr_array, diags_array, issparse
 
-from .checks import TOLERANCE, TopologyError, check_connected, check_entries, check_mixing_matrix, check_size
+from .checks import (
+    TOLERANCE,
+    TopologyError,
+    UnclearWeightsError,
+    check_connected,
+    check_entries,
+    check_mixing_matrix,
+    check_size,
+)
 from .directed import from_links
 from .mixing import Sparse
 from .topology import Topology, numbered
@@ -74,6 +81,29 @@ def _from_directed_matrix(matrix: csr_array, name: str, names: Sequence[str]) ->
     return from_links(matrix, name, names).with_notes(UNUSED_WEIGHTS)
 
 
+def from_edge_weights(weights: csr_array, name: str, names: Sequence[str]) -> Topology | None:
+    """The topology whose mixing matrix the weights are, or None where they measure something else, such as delay.
+
+    Weights that may be either are refused, since replacing them would change the experiment.
+    """
+    try:
+        return from_matrix(weights, name=name, node_names=names)
+    except TopologyError as error:
+        flaw = error
+    loops = weights.diagonal()
+    has_own_shares = ((loops > 0) & (loops < 1)).any() and abs(weights).max() <= 1
+    leaves_own_shares = (weights.data >= 0).all() and weights.sum(axis=1).max() <= 1 + _ROUNDING
+    if not (has_own_shares or leaves_own_shares):
+        return None
+    standard = from_matrix(weights != 0, name=name, node_names=names).matrix()
+    if not loops.any() and abs(standard - diags_array(standard.diagonal()) - weights).max() <= _ROUNDING / 2:
+        return None  # both meanings give one matrix
+    raise UnclearWeightsError(
+        f"The weights look like a mixing matrix, but are none. {flaw} A node's own share is an edge to itself. "
+        "If they are something else, such as latencies, remove them, or give them another name than `weight`."
+    )
+
+
 def from_graph(graph: "nx.Graph", *, name: str = "graph", directed: bool = False) -> Topology:
     """A networkx graph, with Metropolis-Hastings weights unless its `weight`s already form a mixing matrix.
 
@@ -90,14 +120,23 @@ def from_graph(graph: "nx.Graph", *, name: str = "graph", directed: bool = False
 
     notes: tuple[str, ...] = ()
     if any(weight != 1 for *_, weight in graph.edges(data="weight", default=1)):
-        if not directed:
-            with suppress(ValueError, TypeError):
-                return from_matrix(nx.to_scipy_sparse_array(graph, nodes, dtype=float), name=name, node_names=names)
+        weights = None if directed else _numeric_weights(graph, nodes)
+        if weights is not None and (given := from_edge_weights(weights, name, names)):
+            return given
         notes = (UNUSED_WEIGHTS if directed else REPLACED_WEIGHTS,)
         graph = graph.copy()
         graph.remove_edges_from([edge for *edge, weight in graph.edges(data="weight") if weight == 0])
     links = nx.to_scipy_sparse_array(graph, nodes, weight=None) != 0
     return from_matrix(links, name=name, node_names=names, directed=directed).with_notes(*notes)
+
+
+def _numeric_weights(graph: "nx.Graph", nodes: Sequence[Any]) -> csr_array | None:
+    import networkx as nx
+
+    try:
+        return nx.to_scipy_sparse_array(graph, nodes, dtype=float)
+    except (ValueError, TypeError):
+        return None
 
 
 def _square(array: Any) -> csr_array:

@@ -49,6 +49,14 @@ INDEXED = "".join(f"{row},{edge.replace('-', ',')}\n" for row, edge in enumerate
         # Only some columns are weights.
         ("u,v,weight\na,b,2\nb,c,3\na,c,0\n", "a-b b-c"),
         ("from,to,connected\na,b,1\nb,c,1\na,c,0\n", "a-b b-c"),
+        ("from,to,connected\na,b,yes\nb,c,Yes\na,c,no\n", "a-b b-c"),
+        ("from,to,weight,connected\na,b,5,1\nb,c,7,1\na,c,9,0\n", "a-b b-c"),
+        ("from,to,weight,active\na,b,5,1\nb,c,7,1\na,c,0,0\n", "a-b b-c"),
+        ("from,to,link\na,b,fibre\nb,c,radio\na,c,fibre\n", "a-b b-c a-c"),
+        ("from,to,weight\na,b,2\nb,c,\n", "a-b b-c"),
+        ("a,b,0.33\nb,c,0.33\nc,d,0.33\nd,a,0.33\n", "a-b b-c c-d d-a"),
+        ("a,b,0.9\nb,c,0.7\n", "a-b b-c"),
+        ("a\nb\nc\na,b\nb,c\nc,a\nb,a\n", "a-b b-c c-a"),
         ("source,target,latency\na,b,0\nb,c,3\nc,d,1\nd,a,2\n", "a-b b-c c-d d-a"),
         ("source,target,key\na,b,0\na,b,1\nb,c,0\nc,a,0\n", "a-b b-c c-a"),
         ("0,1,1\n1,2,1\n2,3,1\n3,0,1\n", "0-1 1-2 2-3 3-0"),
@@ -92,6 +100,18 @@ def test_a_file_with_one_meaning_is_read(read, content, expected):
         ("u,v,backup\n0,1,0\n1,2,1\n2,3,1\n3,0,1\n0,2,1\n", "no link if column 3 .'backup'. is a weight"),
         ("from,to,x\na,a,0\na,b,1\na,c,0\nb,c,1\n", "no link if column 3 .'x'. is a weight"),
         ("source,target,active\na,b,1\nb,c,1\nc,d,1\nd,a,0\n", "no link if column 3"),
+        ("source,target,weight,active\na,b,2,1\nb,c,3,1\nc,a,4,0\n", "no link if column 4"),
+        ("source,target,active\na,b,yes\nb,c,yes\nc,a,no\n", "no link if column 3"),
+        ("from,to,connected\na,b,x\nb,c,x\na,c,\n", "whether column 3 .'connected'. says which rows are links"),
+        ("from,to,connected\na,b,1\nb,c,1\na,c,\n", "Line 4.*may or may not be a link"),
+        ("from,to,weight\na,b,2\na,c,\nb,a,2\nb,c,3\nc,a,\nc,b,3\n", "Line 3.*may or may not be a link"),
+        ("a,b,0.25\nb,c,0.25\n", "look like a mixing matrix.*'a' sums to 0.25.*edge to itself.*latencies"),
+        ("a,a,0.75\na,b,0.25\nb,b,0.85\nb,c,0.5\nc,c,0.5\n", "look like a mixing matrix.*'b' sums to 1.6"),
+        ("a,b,0.5\nb,c,0.5\nc,d,0.5\nd,a,0.5\n", "look like a mixing matrix.*eigenvalue is -1"),
+        ("from,to,w\na,a,0.75\na,b,0.25\nb,b,0.75\n", "column 3 .'w'. form a mixing matrix"),
+        ("source,target,active\n0,1,2,no\n1,4,5,yes\n2,3,4,yes\n3,0,5,yes\n4,2,3,yes\n", "column 1 numbers the rows"),
+        ("source,target,connected\na,b,1\nb,c,0\n", "disconnected"),
+        ("a,\nb,c\nc,a\nc,d\n", "Line 1.*either a title or half an edge"),
         ("source,target,weight\na,b,1\nb,a,0\nb,c,1\n", "Line 3.*second weight"),
         ("source,target,weight,Edge weight\na,b,1,2\n", "column 3.*or in column 4"),
         ("A,B\nB,C\n#D,A\n", "Line 3.*either a comment or a row of the node '#D'.*quotes.*space"),
@@ -123,7 +143,7 @@ def test_notes_account_for_every_row_and_column(read):
 def test_only_a_column_that_is_called_so_is_a_weight(read):
     rows = "a,a,0.75\na,b,0.25\nb,b,0.75\n"
     assert read("from,to,Weight\n" + rows).row(0)[1].tolist() == [0.75, 0.25]
-    unweighted = read("from,to,loss\n" + rows)
+    unweighted = read("from,to,loss\na,b,0.25\n")
     assert unweighted.row(0)[1].tolist() == [0.5, 0.5]
     assert unweighted.notes == ("Not used: column 3 ('loss'). A column of weights must be called `weight`.",)
 
@@ -142,6 +162,17 @@ def test_an_encoding_other_than_unicode_is_named_with_the_nodes(read, names, enc
     assert topology.node_names == tuple(names)
     assert all(word in topology.notes[0] for word in (said, *names))
     assert read(text.encode("utf-16")).notes == ()
+
+
+def test_a_numbered_matrix_gives_each_client_the_node_of_its_number(read):
+    topology = read(",2,0,1\n2,0,1,1\n0,1,0,0\n1,1,0,0\n")
+    assert (topology.node_names, topology.step_degrees().tolist()) == (("0", "1", "2"), [1, 1, 2])
+
+
+def test_doubtful_weights_are_refused_in_graphml_too(read):
+    graph = nx.Graph([(0, 1, {"weight": 0.25}), (1, 2, {"weight": 0.25})])
+    with pytest.raises(TopologyError, match="look like a mixing matrix"):
+        read("".join(nx.generate_graphml(graph)), "g.graphml")
 
 
 def test_an_adjacency_list_is_known_by_its_suffix(read):

@@ -1,13 +1,12 @@
 """Which rows and columns of an edge list hold its edges. Where two readings make sense, the file is refused."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from fedflower.base.headers import numbers_columns
 from fedflower.base.tables import Row, column
 
-from ..checks import TopologyError
+from ..checks import TopologyError, UnclearWeightsError
 from ..topology import Topology
 from .cells import are_numbered, count_up, is_word, number, whole_number
 from .edge_lists import EdgeList
@@ -26,6 +25,8 @@ class Reading(NamedTuple):
     """Whether its signs are clear enough to take it where the plain reading fails."""
     is_suspected: bool = False
     """Whether its signs discredit a plain reading that has loops or repeats, even if it fails too."""
+    fits_header: bool = False
+    """Whether it alone gives each column a title. Its failure is then no ground for taking the plain reading."""
 
 
 def names_ends(row: Row, rows: Sequence[Row]) -> bool:
@@ -54,7 +55,8 @@ def from_named_columns(header: Row, rows: Sequence[Row], request: Request) -> To
         # R's write.table, and pandas between spaces, write no title above the row numbers.
         shifted = EdgeList(rows, plain.source + 1, plain.target + 1, ["", *header.cells], True)
         if _ends_are_alike(shifted):
-            rivals.append(Reading(shifted, "column 1 numbers the rows", count_up(first), count_up(first)))
+            counts = count_up(first)
+            rivals.append(Reading(shifted, "column 1 numbers the rows", counts, counts, len(header.cells) > 2))
     return _the_one_reading(plain, rivals, request)
 
 
@@ -100,7 +102,8 @@ def _rivals(plain: EdgeList) -> Iterator[Reading]:
         may_number_rows = are_numbered(numbers) or (numbers[0] == "0" and not plain.is_simple())
         if may_number_rows and _ends_are_alike(shifted) and not any(map(names_weight, shifted.titles[: first + 3])):
             is_clear = count_up(numbers) and (bool(titles) or all(map(is_word, shifted.ends[1])))
-            yield Reading(shifted, f"column {first + 1} numbers the rows", is_clear, count_up(numbers))
+            fits_header = is_short and len(titles) > 2
+            yield Reading(shifted, f"column {first + 1} numbers the rows", is_clear, count_up(numbers), fits_header)
     if titles or not rest:
         return
     if any(len(row.cells) > 2 for row in rows) and _lists_neighbours(rows):
@@ -140,20 +143,18 @@ def _ends_are_alike(edges: EdgeList) -> bool:
 def _the_one_reading(plain: EdgeList, rivals: Sequence[Reading], request: Request) -> Topology:
     if not rivals:
         return plain.topology(request)
-    topology, failure = None, None
-    try:
-        topology = plain.topology(request)
-    except TopologyError as error:
-        failure = error
+    topology, failure = _attempt(plain, request)
     is_sound = topology is not None and plain.is_simple()
-    sound = [(rival, graph) for rival in rivals if (graph := _sound_graph(rival.edges, request))]
+    simple = [rival for rival in rivals if rival.edges.is_simple()]
+    sound = [(rival, graph) for rival in simple if (graph := _attempt(rival.edges, request)[0])]
+    fitting = [rival.meaning for rival in rivals if rival.fits_header and not sound]
     if topology and is_sound:
         sound = [(rival, graph) for rival, graph in sound if _rivals_a_sound_reading(rival, graph, topology)]
     elif len(sound) == 1 and sound[0][0].stands_alone:
         return sound[0][1].with_notes(f"It is read so that {sound[0][0].meaning}.")
     doubts = [f"{rival.meaning}, and the graph has {graph.num_clients} nodes" for rival, graph in sound]
-    if topology and not is_sound:
-        doubts = doubts or [rival.meaning for rival in rivals if rival.is_suspected]
+    if topology:
+        doubts = doubts or fitting or [rival.meaning for rival in rivals if rival.is_suspected and not is_sound]
     if failure and not doubts:
         raise failure
     if topology and not doubts:
@@ -165,10 +166,13 @@ def _the_one_reading(plain: EdgeList, rivals: Sequence[Reading], request: Reques
     )
 
 
-def _sound_graph(edges: EdgeList, request: Request) -> Topology | None:
-    with suppress(TopologyError):
-        return edges.topology(request) if edges.is_simple() else None
-    return None
+def _attempt(edges: EdgeList, request: Request) -> tuple[Topology | None, TopologyError | None]:
+    try:
+        return edges.topology(request), None
+    except UnclearWeightsError:
+        raise
+    except TopologyError as error:
+        return None, error
 
 
 def _rivals_a_sound_reading(rival: Reading, graph: Topology, plain: Topology) -> bool:

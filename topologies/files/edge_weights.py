@@ -1,7 +1,6 @@
 """Which of an edge list's further columns is a weight. One counts as such only where that is certain."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,17 +9,19 @@ from scipy.sparse import csr_array
 
 from fedflower.base.tables import Row
 
-from ..checks import TopologyError
+from ..checks import TOLERANCE, TopologyError, UnclearWeightsError
 from ..topology import Topology
-from ..weights import REPLACED_WEIGHTS, UNUSED_WEIGHTS
+from ..weights import REPLACED_WEIGHTS, UNUSED_WEIGHTS, from_edge_weights
 from .cells import number
 from .request import Request
 from .rows import lines_of, shown
 from .titles import names_weight, words_in
 
 _LINK_WORDS = {"connected", "linked", "link", "adjacent", "adjacency", "edge"}
+_STATE_WORDS = {"connected", "linked", "adjacent", "active", "enabled"}
 _SWITCH_WORDS = {"active", "enabled", "value", "up", "on", "w"}
 _NUMBERING_WORDS = {"id", "key", "index"}
+_ANSWERS = {"yes": "1", "y": "1", "no": "0", "n": "0"}
 
 
 class Column(NamedTuple):
@@ -30,15 +31,18 @@ class Column(NamedTuple):
     follows_ends: bool
     """It stands where a weight would, in a file that does not name the ends."""
 
-    def numbers(self) -> np.ndarray | None:
-        values = [number(cell or "1") for cell in self.cells]
-        return None if None in values else np.array(values)
+    def values(self) -> list[float | None]:
+        """Each cell's number. An empty cell is 1, and under a title so is `yes`."""
+        answers = _ANSWERS if self.title else {}
+        return [number(answers.get(cell.lower(), cell) or "1") for cell in self.cells]
+
+    def is_named_by(self, words: set[str]) -> bool:
+        return bool(own := words_in(self.title) - {"is", "has"}) and own <= words
 
     def marks_links(self) -> bool:
         """Whether it says, by 1 and 0, which of the rows are links."""
-        words = words_in(self.title) - {"is", "has"}
-        is_so_named = bool(words) and words <= _LINK_WORDS if self.title else self.follows_ends
-        return is_so_named and len(self.cells) > 2 and {number(cell) for cell in self.cells} <= {0, 1}
+        follows_unnamed = self.follows_ends and not self.title and len(self.cells) > 2 and all(self.cells)
+        return (follows_unnamed or self.is_named_by(_LINK_WORDS)) and set(self.values()) <= {0, 1}
 
 
 @dataclass(frozen=True)
@@ -57,20 +61,31 @@ class Links:
         named = [column for column in columns if names_weight(column.title)]
         if len(named) > 1:
             raise TopologyError(f"The weights are in {' or in '.join(c.description for c in named)}. Rename one.")
-        likely = named or [column for column in columns if column.follows_ends or column.marks_links()]
-        used = likely[0] if likely else None
-        unused = [column for column in columns if column is not used]
-        if not used:
-            for column in unused:
-                self._check_is_no_switch(column)
-        topology = self._weighted_by(used) if used else self._from(self._matrix(np.ones(len(self.rows))))
+        marks = [column for column in columns if column.marks_links()]
+        used = (named or [column for column in columns if column.follows_ends] or marks or [None])[0]
+        unused = [column for column in columns if column is not used and column not in marks]
+        weights, notes = np.ones(len(self.rows)), []
+        for column in columns:
+            if column not in unused:
+                weights *= (values := self._numbers_in(column))
+                if unlinked := self._rows_at_zero(values):
+                    notes.append(f"{lines_of(unlinked)} no link, for the 0 in {column.description}.")
+        for column in unused:
+            if not used or column.is_named_by(_STATE_WORDS if named else _STATE_WORDS | _SWITCH_WORDS):
+                self._check_is_no_switch(column, weights)
+        topology = self._weighted_by(weights, used).with_notes(*notes)
+        for column in columns:
+            if column not in unused:
+                self._check_is_filled(column)
+            elif not used:
+                self._check_is_no_mixing_matrix(column, topology)
         if not unused:
             return topology
         remedy = "" if used else " A column of weights must be called `weight`."
         return topology.with_notes(f"Not used: {', '.join(column.description for column in unused)}.{remedy}")
 
     def _check_is_not_undirected(self, columns: list[Column]) -> None:
-        """Gephi writes each edge's type into a column."""
+        """Refuse the edges that Gephi, in a column for their type, marks as leading both ways."""
         for column in columns:
             for row, cell in zip(self.rows, column.cells, strict=True):
                 if cell.lower() in ("undirected", "mutual"):
@@ -79,34 +94,60 @@ class Links:
                         f"Write a row for each direction, and remove {column.description}."
                     )
 
-    def _weighted_by(self, column: Column) -> Topology:
-        if (weights := column.numbers()) is None:
-            line, cell = next(
-                (r.line, c) for r, c in zip(self.rows, column.cells, strict=True) if number(c or "1") is None
-            )
+    def _numbers_in(self, column: Column) -> np.ndarray:
+        if None in (values := column.values()):
+            at = values.index(None)
             raise TopologyError(
-                f"Line {line} has {cell!r} where a weight belongs. Write a number, remove the column, "
-                "or name the columns in a header with `source` and `target`."
+                f"Line {self.rows[at].line} has {column.cells[at]!r} where a weight belongs. Write a number, remove "
+                "the column, or name the columns in a header with `source` and `target`."
             )
-        matrix, unlinked = self._matrix(weights), self._rows_at_zero(weights)
-        notes = [f"{lines_of(unlinked)} no link, for the 0 in {column.description}."] if unlinked else []
-        if (matrix.data != 1).any() and self.request.directed:
-            notes.insert(0, UNUSED_WEIGHTS)
-        elif (matrix.data != 1).any():
-            with suppress(TopologyError):
-                return self._from(matrix).with_notes(*notes)
-            notes.insert(0, REPLACED_WEIGHTS)
-        if unlinked and not (names_weight(column.title) or column.marks_links()):
-            raise _doubt(column, unlinked[0])
+        return np.array(values)
+
+    def _weighted_by(self, weights: np.ndarray, column: Column | None) -> Topology:
+        matrix, notes = self._matrix(weights), []
+        if (matrix.data != 1).any():
+            if not self.request.directed and (given := from_edge_weights(matrix, self.request.name, self.node_names)):
+                return given
+            notes = [UNUSED_WEIGHTS if self.request.directed else REPLACED_WEIGHTS]
+        is_certain = column and (names_weight(column.title) or column.marks_links())
+        if column and not is_certain and (zeros := self._rows_at_zero(self._numbers_in(column))):
+            raise _doubt(column, zeros[0])
         return self._from(matrix != 0).with_notes(*notes)
 
-    def _check_is_no_switch(self, column: Column) -> None:
-        """A column of another name is passed over, unless its zeros may well mean that there is no link."""
-        values, words = column.numbers(), words_in(column.title)
-        if values is None or not values.any() or words & _NUMBERING_WORDS or not (zeros := self._rows_at_zero(values)):
+    def _check_is_no_switch(self, column: Column, weights: np.ndarray) -> None:
+        """Refuse a column of another name whose zeros, or whose two words, may well mean that there is no link."""
+        values, words = column.values(), words_in(column.title)
+        if None in values:
+            if column.is_named_by(_STATE_WORDS) and len(set(column.cells)) == 2:
+                raise TopologyError(
+                    f"It is unclear whether {column.description} says which rows are links. "
+                    "Call it `connected` and write 1 or 0 on every row, or remove it."
+                )
+        elif (any(values) or column.is_named_by(_STATE_WORDS)) and not words & _NUMBERING_WORDS:
+            zeros = self._rows_at_zero(np.where(weights == 0, 1, np.array(values)))
+            if zeros and (self._lists_every_pair() or "weight" in words or words - {"is"} <= _SWITCH_WORDS):
+                raise _doubt(column, zeros[0])
+
+    def _check_is_filled(self, column: Column) -> None:
+        """Refuse an empty cell that may mean no link, as it does in a matrix."""
+        empty = self._rows_at_zero(np.array(list(map(bool, column.cells))))
+        if empty and (column.marks_links() or self._lists_every_pair()):
+            raise UnclearWeightsError(
+                f"{shown(empty[0])} has nothing in {column.description}, so it may or may not be a link. Write 1 or 0."
+            )
+
+    def _check_is_no_mixing_matrix(self, column: Column, topology: Topology) -> None:
+        if self.request.directed or None in (values := column.values()):
             return
-        if self._lists_every_pair() or "weight" in words or words - {"is"} <= _SWITCH_WORDS:
-            raise _doubt(column, zeros[0])
+        try:
+            given = self._from(self._matrix(np.array(values)))
+        except TopologyError:
+            return
+        if abs(given.matrix() - topology.matrix()).max() > TOLERANCE and not set(values) <= {0, 1}:
+            raise UnclearWeightsError(
+                f"The numbers in {column.description} form a mixing matrix. "
+                "Call that column `weight` to mix by them, or remove it."
+            )
 
     def _lists_every_pair(self) -> bool:
         size, (low, high) = len(self.node_names), np.sort([self.sources, self.targets], 0)

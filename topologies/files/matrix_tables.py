@@ -82,9 +82,11 @@ def from_matrix_table(rows: list[Row], request: Request) -> Topology:
         elif count_up(row_names) and not _are_stock_headings(column_names):
             names = column_names  # the rows have pandas's own numbers
         elif not _are_stock_headings(column_names):
+            _check_order_shows(matrix, row_names, column_names)
             notes.append("The columns have other labels than the rows, and are taken to be in the rows' order.")
-    if names and are_numbered(names) and names != sorted(names, key=int):
-        notes.append(f"Clients follow the order of the rows, so client 0 is node {names[0]}, unless they have names.")
+    if names and are_numbered(names):  # as in every other form, numbered nodes go in rising order
+        order = sorted(range(size), key=list(map(int, names)).__getitem__)
+        matrix, names = matrix[np.ix_(order, order)], [names[at] for at in order]
     try:
         return request.from_matrix(matrix, names).with_notes(*notes)
     except TopologyError as error:
@@ -138,6 +140,16 @@ def _names(labels: list[str]) -> list[str]:
 def _are_stock_headings(labels: list[str]) -> bool:
     """Whether the labels only count, as R's V1, V2 and a spreadsheet's Column1, Column2 do."""
     return count_up([re.sub(r"(?i)^(v|x|var|col|column|unnamed:)[ _.]?", "", label) for label in labels])
+
+
+def _check_order_shows(matrix: np.ndarray, row_names: list[str], column_names: list[str]) -> None:
+    """Refuse columns whose order neither symmetry nor labels such as `to Oslo` confirm."""
+    are_alike = all(row.casefold() in column.casefold() for row, column in zip(row_names, column_names, strict=True))
+    if not (are_alike or np.allclose(matrix, matrix.T)):
+        raise TopologyError(
+            f"The matrix is not symmetric, and its columns have other labels than its rows, so {column_names[0]!r} "
+            f"may or may not be node {row_names[0]!r}. Label rows and columns alike."
+        )
 
 
 def _column_order(row_names: list[str], column_names: list[str]) -> list[int]:

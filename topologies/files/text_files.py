@@ -31,7 +31,7 @@ def from_table_text(text: str, request: Request) -> Topology:
     else:
         start = _first_row_of_table(rows)
         above, table = rows[:start], rows[start:]
-    topology = _from_table(table, bool(found), has_attributes, request)
+    topology = _from_table(above, table, bool(found), has_attributes, request)
     return topology.with_notes(*notes, *_account_for(above, len(table), topology))
 
 
@@ -71,7 +71,9 @@ def _first_row_of_table(rows: Sequence[Row]) -> int:
     )
 
 
-def _from_table(rows: list[Row], has_header: bool, has_attributes: bool, request: Request) -> Topology:
+def _from_table(
+    above: Sequence[Row], rows: list[Row], has_header: bool, has_attributes: bool, request: Request
+) -> Topology:
     width = usual_width(rows)
     if has_attributes and width < 3:
         raise TopologyError("Some lines have one node and a dict. Write the graph with networkx.write_edgelist.")
@@ -88,7 +90,16 @@ def _from_table(rows: list[Row], has_header: bool, has_attributes: bool, request
                 raise
     if has_header:
         return from_named_columns(rows[0], rows[1:], request)
-    return from_unnamed_columns(rows, request, third_is_weight=has_attributes and width == 3)
+    topology = from_unnamed_columns(rows, request, third_is_weight=has_attributes and width == 3)
+    _check_no_half_edge(above, topology)
+    return topology
+
+
+def _check_no_half_edge(above: Sequence[Row], topology: Topology) -> None:
+    """Refuse a node that stands alone right above the edges, unless all nodes are listed so."""
+    lone, nodes = ["".join(row.cells) for row in above if is_title(row)], set(topology.node_names)
+    if above and "".join(above[-1].cells) in nodes.intersection(lone) and not nodes <= set(lone):
+        raise TopologyError(f"{shown(above[-1])} is either a title or half an edge. Remove it, or add the other end.")
 
 
 def _edges_under_any_header(rows: list[Row], request: Request) -> Topology | None:
