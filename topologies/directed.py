@@ -14,7 +14,7 @@ _MASS_ROUNDS = 200
 
 
 def from_links(links: csr_array, name: str, names: Sequence[str]) -> Topology:
-    """`links[i, j]` is not 0 where i sends to j. Each node gives equal shares to itself and to those who hear it."""
+    """The graph in which i sends to j where `links[i, j]` is not 0, with equal shares for itself and each hearer."""
     hears = csr_array((links.T != 0) + eye_array(len(names), dtype=bool), dtype=np.float64)
     _check_strongly_connected(hears, names)
     shares = csr_array(hears @ diags_array(1 / hears.sum(axis=0)))

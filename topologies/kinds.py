@@ -20,7 +20,7 @@ _ATTEMPTS = 100
 
 
 def build(kind: str, num_clients: int, *, seed: int = 0, degree: int = 4, rewiring: float = 0.1) -> Topology:
-    """One of `KINDS`. `seed` and `degree` shape `random-regular` and `small-world`; `rewiring` only the latter."""
+    """Build one of `KINDS`. `seed` and `degree` shape both random kinds, and `rewiring` only `small-world`."""
     if kind not in KINDS:
         raise TopologyError(f"Unknown kind {kind!r}. Choose from {', '.join(KINDS)}.")
     check_size(num_clients)
@@ -38,7 +38,7 @@ def build(kind: str, num_clients: int, *, seed: int = 0, degree: int = 4, rewiri
 
 
 def _equal_weights(shape: tuple[int, ...], offsets: Iterable[int | tuple[int, int]]) -> np.ndarray:
-    """Equal weights on self and on each distinct offset, which is Metropolis-Hastings on a regular graph."""
+    """A kernel with equal weights on self and each distinct offset: Metropolis-Hastings on a regular graph."""
     kernel = np.zeros(shape)
     kernel.flat[0] = 1
     for offset in offsets:

@@ -19,7 +19,7 @@ _VERSION = 1
 
 
 def to_text(topology: Topology) -> str:
-    """URL-safe base64 of compressed JSON. `from_text` restores every bit of every weight."""
+    """Encode the graph as URL-safe base64 of compressed JSON. `from_text` restores every bit of every weight."""
     content: dict[str, Any] = {
         "version": _VERSION,
         "name": topology.name,

@@ -31,17 +31,17 @@ class Topology:
 
     @property
     def directed(self) -> bool:
-        """It was read for push-sum: A[i, j] is the share that j sends to i, and rows need not sum to 1."""
+        """Whether it was read for push-sum: A[i, j] is the share that j sends to i, and rows need not sum to 1."""
         return isinstance(self.mixing, Directed)
 
     @property
     def period(self) -> int:
-        """Steps after which the graph repeats; 1 for a fixed graph."""
+        """The number of steps after which the graph repeats, which is 1 for a fixed graph."""
         return self.mixing.period
 
     @property
     def lattice(self) -> tuple[int, ...]:
-        """(rows, columns) on a torus, which clients fill row by row; otherwise (m,)."""
+        """The shape that clients fill row by row: (rows, columns) on a torus, and otherwise (m,)."""
         return self.mixing.shape if isinstance(self.mixing, Circulant) else (self.num_clients,)
 
     @cached_property
@@ -75,12 +75,12 @@ class Topology:
         return stack_rows(self.mixing, self._first_step(server_round), self.steps)
 
     def step_degrees(self, server_round: int = 1) -> np.ndarray:
-        """Models that each client receives in a round, were its steps taken one by one between peers."""
+        """The number of models that each client receives in a round, were its steps taken one by one between peers."""
         first = self._first_step(server_round)
         return np.sum([self.mixing.in_degrees(step) for step in range(first, first + self.steps)], axis=0)
 
     def power(self, steps: int) -> "Topology":
-        """Multi-gossip: each round applies the product of `steps` consecutive rounds of this topology."""
+        """The topology for multi-gossip, each of whose rounds applies the product of `steps` rounds of this one."""
         if steps < 1:
             raise TopologyError(f"A round needs at least 1 mixing step, not {steps}.")
         return self if steps == 1 else replace(self, steps=self.steps * steps)

@@ -29,7 +29,7 @@ UNUSED_WEIGHTS = "The weights are not used: each client sends equal shares."
 
 
 def metropolis_hastings(adjacency: Any) -> csr_array:
-    """Weights 1 / (1 + max(d_i, d_j)) on edges, and the rest of each row on the diagonal. Self-loops are ignored."""
+    """The matrix with 1 / (1 + max(d_i, d_j)) on edges, and each row's rest on the diagonal. Loops are ignored."""
     size = adjacency.shape[0]
     rows, columns = csr_array(adjacency).nonzero()
     rows, columns = rows[rows != columns], columns[rows != columns]
@@ -43,7 +43,7 @@ def metropolis_hastings(adjacency: Any) -> csr_array:
 def from_matrix(
     array: Any, *, name: str = "matrix", node_names: Sequence[str] | None = None, directed: bool = False
 ) -> Topology:
-    """A dense or sparse matrix. One of 0s and 1s gets Metropolis-Hastings weights; any other is used as given.
+    """The topology of a matrix. One of 0s and 1s gets Metropolis-Hastings weights; any other is used as given.
 
     With `directed`, a 1 means that the row's node sends to the column's.
     """
@@ -105,7 +105,7 @@ def from_edge_weights(weights: csr_array, name: str, names: Sequence[str]) -> To
 
 
 def from_graph(graph: "nx.Graph", *, name: str = "graph", directed: bool = False) -> Topology:
-    """A networkx graph, with Metropolis-Hastings weights unless its `weight`s already form a mixing matrix.
+    """The topology of a networkx graph, with Metropolis-Hastings weights unless its own form a mixing matrix.
 
     Integer nodes become clients in rising order, and any others in the graph's own order. With `directed`,
     an edge of a DiGraph leads from the sender to the receiver, and one of a Graph leads both ways.

@@ -29,7 +29,7 @@ class Row(NamedTuple):
     """The line on which the row starts, counted from 1."""
     cells: list[str]
     has_comment_mark: bool = False
-    """It starts with an unquoted `#`, `%` or code fence. Only the caller knows whether it is a comment or data."""
+    """Whether it starts with an unquoted `#`, `%` or code fence. Only the caller can tell a comment from data."""
 
 
 class Table(NamedTuple):

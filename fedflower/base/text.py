@@ -12,7 +12,7 @@ class DecodedText(NamedTuple):
 
     @property
     def is_unicode(self) -> bool:
-        """Any other encoding is an estimate, which the user should hear of."""
+        """Whether the encoding is certain. Any but Unicode is an estimate, which the user should hear of."""
         return _is_unicode(self.encoding)
 
 
@@ -46,7 +46,8 @@ def counted(number: int, noun: str) -> str:
 def first_few(items: Iterable[object], limit: int = 10, separator: str = ", ") -> str:
     """The items as "a, b, c and 4 more", of which at most `limit` are named."""
     texts = list(map(str, items))
-    return separator.join(texts[:limit]) + (f" and {len(texts) - limit:,} more" if len(texts) > limit else "")
+    gap = separator if "\n" in separator else " "
+    return separator.join(texts[:limit]) + (f"{gap}and {len(texts) - limit:,} more" if len(texts) > limit else "")
 
 
 def shorten(name: str) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedflower.base.errors import InputError
+from fedflower.base.text import first_few
 
 if TYPE_CHECKING:
     from fedflower.topologies import Topology
@@ -90,7 +91,7 @@ def topology(
         shown = "none" if value is None else f"{value:.8g}" if isinstance(value, float) else value
         print(f"{key:<24}{shown}")
     if not is_kind:
-        print(f"{'nodes, from client 0':<24}{', '.join(graph.node_names[:8])}{', ...' * (graph.num_clients > 8)}")
+        print(f"{'nodes, from client 0':<24}{first_few(graph.node_names, 8)}")
     for note in graph.notes:
         print(f"Note: {note}")
     if draw:

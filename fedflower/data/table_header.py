@@ -91,14 +91,14 @@ def _is_comment(row: Row, has_suffixes: bool, finder: ImageFinder) -> bool:
 
 
 def _has_row_names(body: Sequence[Row], width: int) -> bool:
-    """R, and pandas with index_label=False, write no header cell above the row numbers."""
+    """Whether the rows start with numbers that have no title, as R and pandas with index_label=False write them."""
     return all(len(row.cells) == width + 1 and row.cells[0].isdecimal() and row.cells[-1] for row in body) and (
         len({row.cells[0] for row in body}) == len(body) and all(map(_names_image, body))
     )
 
 
 def _take_header(file: Path, rows: list[Row], has_suffixes: bool, finder: ImageFinder) -> tuple[Row | None, list[Row]]:
-    """The header is the last row of several cells above the first image; rows above it are titles."""
+    """The header and the rows below it. Without known titles, it is the last wide row above the first image."""
     if not rows or (len(rows) == 1 and not _is_wide(rows[0])):
         raise InputError(f"{file} has no rows of a file and a label. Write lines such as photos/1.jpg,cat.")
     start = _first_image(rows, has_suffixes, finder)

@@ -60,3 +60,4 @@ def test_a_long_list_names_its_first_few():
     assert first_few([]) == ""
     assert first_few("abc", 3) == "a, b, c"
     assert first_few(range(1502), 2, "; ") == "0; 1 and 1,500 more"
+    assert first_few("abc", 2, "\n  ") == "a\n  b\n  and 1 more"

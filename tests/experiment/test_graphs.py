@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,10 +14,12 @@ from typer.testing import CliRunner
 from fedflower.base.errors import InputError
 from fedflower.cli.topology import topology as topology_command
 from fedflower.config import Config
+from fedflower.experiment import graphs
 from fedflower.experiment.graphs import match_graph_to_names, topology_of, with_embedded_topology, with_stored_graph
 from fedflower.experiment.inputs import Inputs
 from fedflower.report.graph_drawing import draw_topology
 from fedflower.topologies import build
+from tests.support import in_process
 from tests.support.graphs import links_of
 from tests.support.real_flower import environment, fedflower
 
@@ -51,6 +54,14 @@ def test_an_embedded_graph_needs_no_file_and_mixes_as_often(sites):
     assert topology_of(embedded).steps == 2
     assert (topology_of(embedded).matrix() != expected.matrix()).nnz == 0
     assert with_embedded_topology(embedded) is embedded
+
+
+def test_a_run_reads_its_file_once_and_decodes_it_once(sites, tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "read_topology", read := Mock(wraps=graphs.read_topology))
+    graphs._decoded.cache_clear()
+    settings = {"strategy": "gossip", "topology": str(sites), "num-clients": 3, "num-server-rounds": 1, "report": False}
+    run = in_process.run(tmp_path / "run", settings | {"model": "fedflower.models.probe:probe"})
+    assert (run.status, read.call_count, graphs._decoded.cache_info().misses) == ("finished", 1, 1)
 
 
 def test_only_users_gossip_graphs_are_embedded(sites):

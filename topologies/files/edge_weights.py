@@ -29,7 +29,7 @@ class Column(NamedTuple):
     description: str
     cells: list[str]
     follows_ends: bool
-    """It stands where a weight would, in a file that does not name the ends."""
+    """Whether it stands where a weight would, in a file that does not name the ends."""
 
     def values(self) -> list[float | None]:
         """Each cell's number. An empty cell is 1, and under a title so is `yes`."""

@@ -29,7 +29,7 @@ def looks_like_matrix(rows: list[Row]) -> bool:
 
 
 def _is_small_matrix(rows: list[list[str]], body: list[list[str]]) -> bool:
-    """With up to three columns, a matrix shows by its labels, its symmetry, or values that all lie within 0..1."""
+    """Whether up to three columns are a matrix, as labels, symmetry, or values that all lie within 0..1 show."""
     top, side = rows[0], [cells[0] for cells in rows[1:]]
     if len(rows) == len(top) and (not top[0] or (len(top) == 3 and top[1:] == side)):
         return True

@@ -103,7 +103,7 @@ def _check_no_half_edge(above: Sequence[Row], topology: Topology) -> None:
 
 
 def _edges_under_any_header(rows: list[Row], request: Request) -> Topology | None:
-    """Row numbers, two ends and a weight are as wide as a small matrix, but need not be square."""
+    """The graph in a table of row numbers, two ends and a weight, which is as wide as a small matrix."""
     titles = rows[0].cells
     has_edge_shape = sum(not names_index(title) for title in titles) <= 3 and len(rows) != len(titles)
     if words_above_numbers(rows) == 1 and (has_edge_shape or any(map(names_weight, titles))):
