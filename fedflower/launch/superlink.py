@@ -11,10 +11,7 @@ from fedflower.config import Scalar
 from fedflower.launch.environment import flower_environment
 from fedflower.launch.following import Follower
 from fedflower.launch.progress import Display
-from fedflower.launch.simulation import simulation_runtime
 from fedflower.launch.staging import stage_app
-
-private_superlink = simulation_runtime
 
 
 def run_on_superlink(name: str, settings: Mapping[str, Scalar], nodes: int | None, display: Display) -> None:
