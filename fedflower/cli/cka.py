@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedflower.base.text import first_few
 from fedflower.cli.options import DatasetOption, JsonOption, ReadingOption, RunArgument
 
 if TYPE_CHECKING:
@@ -89,9 +90,7 @@ def _describe(similarity: "RoundSimilarity") -> str:
     if undefined := sum(any(map(math.isnan, layer)) for layer in similarity.against_server.T):
         text += f"\n  Undefined for some client, being constant or not finite: {undefined} of the layers"
     if absent:
-        more = f" and {len(absent) - _LISTED_CLIENTS} more" if len(absent) > _LISTED_CLIENTS else ""
-        text += f"\n  Clients without a model (not sampled, or failed): {', '.join(map(str, absent[:_LISTED_CLIENTS]))}"
-        text += more
+        text += f"\n  Clients without a model (not sampled, or failed): {first_few(absent, _LISTED_CLIENTS)}"
     return text
 
 

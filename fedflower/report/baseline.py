@@ -1,44 +1,11 @@
 """Every method against one that the user names as the baseline."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from fedflower.base.errors import InputError
 from fedflower.report.groups import METHOD, Group, task_axes, varying_keys
-from fedflower.report.verdict import finding_of, judge
-
-UNEVEN = 1.25
-"""From this ratio on, a difference in cost is pointed out."""
-_COSTS = {"bytes_total": "moves {:.1f} times the bytes", "images_trained": "trains on {:.1f} times the images"}
-
-
-@dataclass(frozen=True)
-class Duel:
-    rival: Group
-    baseline: Group
-
-    @property
-    def names(self) -> tuple[str, str]:
-        return self.rival.describe(self._shared), self.baseline.describe(self._shared)
-
-    @property
-    def _shared(self) -> set[str]:
-        return {key for key, _ in self.rival.traits.items() & self.baseline.traits.items()} - {METHOD}
-
-    @property
-    def sentence(self) -> str:
-        rival, baseline = self.names
-        task = self.rival.describe_only(self._shared)
-        finding = finding_of(self.rival, self.baseline, rival, baseline)
-        return f"{rival} against {baseline}{f' ({task})' if task else ''}: {finding}."
-
-    def uneven_costs(self) -> Iterator[str]:
-        for metric, wording in _COSTS.items():
-            sides = zip((self.rival.total(metric), self.baseline.total(metric)), self.names, strict=True)
-            (less, lighter), (more, heavier) = sorted(sides)
-            if less and more / less > UNEVEN:
-                yield f"{heavier} {wording.format(more / less)} of {lighter}."
+from fedflower.report.verdict import Duel
 
 
 def find_duels(groups: Sequence[Group], name: str) -> list[Duel]:
@@ -66,7 +33,7 @@ def find_duels(groups: Sequence[Group], name: str) -> list[Duel]:
 
 
 def overall_against(duels: Sequence[Duel]) -> str:
-    names, found = {duel.baseline.traits[METHOD] for duel in duels}, Counter(judge(d.rival, d.baseline) for d in duels)
+    names, found = {duel.baseline.traits[METHOD] for duel in duels}, Counter(duel.finding for duel in duels)
     parts = {
         "ahead": found["ahead"],
         "behind": found["behind"],

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 from fedflower.base.errors import InputError
 from fedflower.base.machine import in_bytes
-from fedflower.report.baseline import UNEVEN, Duel, find_duels, overall_against
+from fedflower.base.text import first_few
+from fedflower.report.baseline import find_duels, overall_against
 from fedflower.report.checks import check_metrics, check_same_data, without_repeats
 from fedflower.report.groups import Group, group_runs
 from fedflower.report.method_names import study_of
 from fedflower.report.table import Column, Table, count, percent
-from fedflower.report.verdict import Pair, find_pairs, overall_sentence
+from fedflower.report.verdict import UNEVEN, BandwidthDuel, Duel, find_bandwidth_duels, overall_sentence
 from fedflower.report.warnings import listed, run_warnings
 from fedflower.runs.reader import Run
 
@@ -24,7 +25,7 @@ _IMBALANCED = (
 @dataclass(frozen=True)
 class Comparison:
     groups: list[Group]
-    pairs: list[Pair]
+    bandwidth_duels: list[BandwidthDuel]
     left_out: list[Run]
     """Unfinished runs, which count in no mean."""
     twins: list[Run]
@@ -34,10 +35,11 @@ class Comparison:
 
     @property
     def verdicts(self) -> list[str]:
-        """A sentence per pair, then one overall. Empty where no gossip group has a FedAvg partner."""
+        """A sentence per duel, then one overall. Empty where no gossip group has a FedAvg partner."""
         if self.duels:
             return [*(duel.sentence for duel in self.duels), overall_against(self.duels)]
-        return [*(pair.sentence for pair in self.pairs), overall_sentence(self.pairs)] if self.pairs else []
+        duels = self.bandwidth_duels
+        return [*(duel.sentence for duel in duels), overall_sentence(duels)] if duels else []
 
     @property
     def notes(self) -> list[str]:
@@ -52,7 +54,7 @@ class Comparison:
                     *([_IMBALANCED] if any(group.metric != "test_accuracy" for group in self.groups) else ()),
                     *(twins if self.twins else ()),
                     *(note for duel in self.duels for note in duel.uneven_costs()),
-                    *(() if self.duels else (*self._unpaired(), *self._uneven_traffic())),
+                    *(() if self.duels else (*self._unmatched(), *self._uneven_traffic())),
                 ]
             )
         )
@@ -97,23 +99,23 @@ class Comparison:
             if number > 1:
                 yield f"These runs were trained with {number} different versions of the code of {spec}."
 
-    def _unpaired(self) -> Iterator[str]:
-        paired = {pair.gossip for pair in self.pairs}
-        alone = [group.label for group in self.groups if group.mode.uses_graph and group not in paired]
+    def _unmatched(self) -> Iterator[str]:
+        matched = {duel.rival for duel in self.bandwidth_duels}
+        alone = [group.label for group in self.groups if group.mode.uses_graph and group not in matched]
         if alone and any(group.mode.is_centralized for group in self.groups):
             yield (
-                f"No verdict for {'; '.join(alone[:4])}{f' and {len(alone) - 4} more' if len(alone) > 4 else ''}: "
+                f"No verdict for {first_few(alone, 4, '; ')}: "
                 "no finished FedAvg run has the matched clients per round and the same other settings."
             )
 
     def _uneven_traffic(self) -> Iterator[str]:
-        for pair in self.pairs:
+        for duel in self.bandwidth_duels:
             sides = [
-                (_busiest_node(pair.gossip), f"the busiest client of {pair.gossip.mode_label}"),
-                (_busiest_node(pair.fedavg), f"the server of {pair.fedavg.mode_label}"),
+                (_busiest_node(duel.rival), f"the busiest client of {duel.rival.mode_label}"),
+                (_busiest_node(duel.baseline), f"the server of {duel.baseline.mode_label}"),
             ]
             (less, lighter), (more, heavier) = sorted(sides)
-            if pair.factor == 1 and less and more / less > UNEVEN:
+            if duel.factor == 1 and less and more / less > UNEVEN:
                 yield f"The match is not exact: {heavier} moves {more / less:.1f} times the bytes of {lighter}."
 
 
@@ -132,7 +134,7 @@ def compare_runs(runs: Sequence[Run], baseline: str = "") -> Comparison:
     twins = [run for run in counted if originals and run.config.substitution]
     groups = group_runs(originals or counted)
     duels = find_duels(groups, baseline) if baseline.strip() else _duels_of_the_study(groups)
-    return Comparison(groups, find_pairs(groups), left_out, twins, duels)
+    return Comparison(groups, find_bandwidth_duels(groups), left_out, twins, duels)
 
 
 def _duels_of_the_study(groups: Sequence[Group]) -> list[Duel]:

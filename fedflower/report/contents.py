@@ -87,7 +87,9 @@ def _sections(
     # On its own, a setting's curve by compute is its curve by round again.
     by_compute = curves("accuracy-by-compute")["accuracy-by-compute"] if len(groups) > 1 else None
     consensus = curve_chart(
-        CURVES["consensus-distance"], facets_by_setting(gossip, colours) if comparison.pairs else facets, smooth
+        CURVES["consensus-distance"],
+        facets_by_setting(gossip, colours) if comparison.bandwidth_duels else facets,
+        smooth,
     )
     return [
         Section("Stability", borrowed=pictures.stability_charts(folders)),
@@ -97,7 +99,7 @@ def _sections(
             {
                 "final-accuracy": trends.final_accuracy_chart(groups),
                 "participation": trends.participation_chart(groups),
-                "mode-gap": trends.mode_gap_chart(comparison.pairs, colours),
+                "mode-gap": trends.mode_gap_chart(comparison.bandwidth_duels, colours),
                 "fleet-size": trends.fleet_size_chart(groups),
                 **curves("accuracy-by-round", "personalised-accuracy"),
                 "client-accuracy": client_accuracy_chart(groups),

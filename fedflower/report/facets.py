@@ -37,7 +37,10 @@ def facets_of(comparison: Comparison) -> list[Facet]:
         [chunk[0].baseline, *(duel.rival for duel in chunk)]
         for duels in bucket(comparison.duels, lambda duel: duel.baseline)
         for chunk in _chunks(duels, _MOST_LINES - 1)
-    ] or [[pairs[0].gossip, *(pair.fedavg for pair in pairs)] for pairs in bucket(comparison.pairs, lambda p: p.gossip)]
+    ] or [
+        [duels[0].rival, *(duel.baseline for duel in duels)]
+        for duels in bucket(comparison.bandwidth_duels, lambda duel: duel.rival)
+    ]
     shown = {group for panel in panels for group in panel}
     panels += _panels_by_setting([group for group in groups if group not in shown])
     return [_facet(_with_plain_methods(panel, groups), colours) for panel in panels]

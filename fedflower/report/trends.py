@@ -18,7 +18,7 @@ from fedflower.report.drawing import (
 )
 from fedflower.report.groups import METHOD, Group, bucket
 from fedflower.report.spread import Spread
-from fedflower.report.verdict import BANDWIDTHS, Pair
+from fedflower.report.verdict import BANDWIDTHS, BandwidthDuel, scores_of
 
 _MOST_LINES = 7
 _MARKERS = "os^Dv*X"  # they tell apart the settings of one method
@@ -98,17 +98,17 @@ def fleet_size_chart(groups: Sequence[Group]) -> Chart | None:
     return _chart("Accuracy against fleet size", caption, all_axes)
 
 
-def mode_gap_chart(pairs: Sequence[Pair], shades: Colours | None = None) -> Chart | None:
-    shades = shades or colours_of([pair.gossip for pair in pairs])
-    ignored = _moving_with_clients(list(dict.fromkeys(pair.gossip for pair in pairs)))
+def mode_gap_chart(duels: Sequence[BandwidthDuel], shades: Colours | None = None) -> Chart | None:
+    shades = shades or colours_of([duel.rival for duel in duels])
+    ignored = _moving_with_clients(list(dict.fromkeys(duel.rival for duel in duels)))
     points = []
-    for pair in sorted(pairs, key=lambda pair: pair.factor):
-        fedavg, gossip = pair.fedavg_accuracy, pair.gossip_accuracy
-        panel = ", ".join(filter(None, [f"At {BANDWIDTHS[pair.factor]}", pair.gossip.task_label(ignored)]))
+    for duel in sorted(duels, key=lambda duel: duel.factor):
+        gossip, fedavg = scores_of(duel.rival, duel.baseline)
+        panel = ", ".join(filter(None, [f"At {BANDWIDTHS[duel.factor]}", duel.rival.task_label(ignored)]))
         gap, low, high = 100 * np.array([fedavg.mean - gossip.mean, fedavg.low - gossip.high, fedavg.high - gossip.low])
-        partner = pair.fedavg.method
-        line = pair.gossip.mode_label + ("" if partner.is_plain else f" against {partner.at_any_reach}")
-        points.append(_Point(panel, line, pair.gossip.config.num_clients, gap, low, high, shades[pair.gossip]))
+        partner = duel.baseline.method
+        line = duel.rival.mode_label + ("" if partner.is_plain else f" against {partner.at_any_reach}")
+        points.append(_Point(panel, line, duel.rival.config.num_clients, gap, low, high, shades[duel.rival]))
     all_axes = _draw(points, "Clients", "FedAvg minus gossip, points")
     for axes in all_axes:
         axes.axhline(0, color=MUTED, linewidth=0.9)

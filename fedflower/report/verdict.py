@@ -1,45 +1,74 @@
-"""Gossip against FedAvg at matched bandwidth, in plain words."""
+"""Which of two settings is ahead, in plain words, and gossip against FedAvg at matched bandwidth."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from fedflower.report.groups import Group
+from fedflower.report.groups import METHOD, Group
 from fedflower.report.spread import Spread
 from fedflower.theory import matched_clients
 
-Winner = Literal["gossip", "fedavg", "unclear", "one seed", "no learning"]
 Finding = Literal["ahead", "behind", "unclear", "one seed", "no learning"]
 
 BANDWIDTHS = {1: "matched bandwidth", 2: "twice the bandwidth"}
+UNEVEN = 1.25
+"""From this ratio on, a difference in cost is pointed out."""
+_COSTS = {"bytes_total": "moves {:.1f} times the bytes", "images_trained": "trains on {:.1f} times the images"}
 
 
 @dataclass(frozen=True)
-class Pair:
-    gossip: Group
-    fedavg: Group
-    factor: int
-    """FedAvg's clients per round, as a multiple of the graph's matched count."""
-    gossip_accuracy: Spread
-    fedavg_accuracy: Spread
+class Duel:
+    """Two settings that get a verdict against each other."""
+
+    rival: Group
+    baseline: Group
 
     @property
-    def outcome(self) -> Winner:
-        found = judge(self.gossip, self.fedavg)
-        return "gossip" if found == "ahead" else "fedavg" if found == "behind" else found
+    def finding(self) -> Finding:
+        return judge(self.rival, self.baseline)
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return self.rival.describe(self._shared), self.baseline.describe(self._shared)
+
+    @property
+    def _shared(self) -> set[str]:
+        return {key for key, _ in self.rival.traits.items() & self.baseline.traits.items()} - {METHOD}
+
+    @property
+    def sentence(self) -> str:
+        rival, baseline = self.names
+        task = self.rival.describe_only(self._shared)
+        finding = finding_of(self.rival, self.baseline, rival, baseline)
+        return f"{rival} against {baseline}{f' ({task})' if task else ''}: {finding}."
+
+    def uneven_costs(self) -> Iterator[str]:
+        for metric, wording in _COSTS.items():
+            sides = zip((self.rival.total(metric), self.baseline.total(metric)), self.names, strict=True)
+            (less, lighter), (more, heavier) = sorted(sides)
+            if less and more / less > UNEVEN:
+                yield f"{heavier} {wording.format(more / less)} of {lighter}."
+
+
+@dataclass(frozen=True)
+class BandwidthDuel(Duel):
+    """Gossip is the rival, and FedAvg the baseline."""
+
+    factor: int
+    """FedAvg's clients per round, as a multiple of the graph's matched count."""
 
     @property
     def compute_ratio(self) -> float | None:
         """Gossip's training images over FedAvg's."""
-        gossip, fedavg = self.gossip.total("images_trained"), self.fedavg.total("images_trained")
+        gossip, fedavg = self.rival.total("images_trained"), self.baseline.total("images_trained")
         return gossip / fedavg if gossip and fedavg else None
 
     @property
     def sentence(self) -> str:
-        finding = finding_of(self.gossip, self.fedavg, "gossip", self.fedavg.method.family)
-        sides, task = f"{self.gossip.mode_label} against {self.fedavg.mode_label}", self.gossip.task_label()
-        compute = _compute_clause([self.compute_ratio], self.fedavg.method.family)
+        finding = finding_of(self.rival, self.baseline, "gossip", self.baseline.method.family)
+        sides, task = f"{self.rival.mode_label} against {self.baseline.mode_label}", self.rival.task_label()
+        compute = _compute_clause([self.compute_ratio], self.baseline.method.family)
         subject = f"{sides} at {BANDWIDTHS[self.factor]}" + (f" ({task})" if task else "")
         return f"{subject}: {finding}{f'; {compute}' if compute else ''}."
 
@@ -80,9 +109,9 @@ def finding_of(first: Group, second: Group, first_name: str, second_name: str) -
     }[judge(first, second)]
 
 
-def find_pairs(groups: Sequence[Group]) -> list[Pair]:
+def find_bandwidth_duels(groups: Sequence[Group]) -> list[BandwidthDuel]:
     """Each gossip group with the FedAvg groups at 1x and 2x its bandwidth that share its other settings."""
-    pairs = []
+    duels = []
     for gossip in groups:
         if gossip.topology is None or gossip.accuracy() is None:
             continue
@@ -94,32 +123,32 @@ def find_pairs(groups: Sequence[Group]) -> list[Pair]:
                 continue
             factor = factor_by_count.get(int(fedavg.settings["clients-per-round"]))
             if factor and fedavg.accuracy():
-                pairs.append(Pair(gossip, fedavg, factor, *scores_of(gossip, fedavg)))
-    return pairs
+                duels.append(BandwidthDuel(gossip, fedavg, factor))
+    return duels
 
 
-def overall_sentence(pairs: Sequence[Pair]) -> str:
-    outcomes, families = Counter(pair.outcome for pair in pairs), {pair.fedavg.method.family for pair in pairs}
+def overall_sentence(duels: Sequence[BandwidthDuel]) -> str:
+    outcomes, families = Counter(duel.finding for duel in duels), {duel.baseline.method.family for duel in duels}
     central = families.pop() if len(families) == 1 else "the centralized method"
-    if outcomes["no learning"] == len(pairs):
+    if outcomes["no learning"] == len(duels):
         finding = "no verdict, since runs did no better than always guessing the commonest class"
-    elif outcomes["one seed"] == len(pairs):
+    elif outcomes["one seed"] == len(duels):
         finding = "no verdict, since one seed cannot tell a difference from chance: run two or more"
-    elif outcomes["unclear"] == len(pairs):
+    elif outcomes["unclear"] == len(duels):
         finding = f"no clear difference between gossip and {central}"
     else:
-        phrases: dict[Winner, str] = {
-            "gossip": "gossip is ahead in {}",
-            "fedavg": central.replace("{", "{{").replace("}", "}}") + " is ahead in {}",
+        phrases: dict[Finding, str] = {
+            "ahead": "gossip is ahead in {}",
+            "behind": central.replace("{", "{{").replace("}", "}}") + " is ahead in {}",
             "unclear": "there is no clear difference in {}",
             "one seed": "one seed gives no verdict in {}",
             "no learning": "a run that did not learn leaves no verdict in {}",
         }
         (first, most), *others = outcomes.most_common()
-        share = f"{most} of {len(pairs)} comparisons" if len(pairs) > 1 else "the one comparison"
+        share = f"{most} of {len(duels)} comparisons" if len(duels) > 1 else "the one comparison"
         *leading, last = [phrases[first].format(share), *(phrases[name].format(number) for name, number in others)]
         finding = f"{', '.join(leading)}, and {last}" if leading else last
-    compute = _compute_clause([pair.compute_ratio for pair in pairs], central)
+    compute = _compute_clause([duel.compute_ratio for duel in duels], central)
     return f"Overall, {finding}{f'; {compute}' if compute else ''}."
 
 

@@ -1,6 +1,6 @@
 """What a reader must know about one run before trusting its numbers."""
 
-from fedflower.base.text import counted, printable
+from fedflower.base.text import counted, first_few, printable
 from fedflower.report.outliers import outliers_of
 from fedflower.runs.reader import Run
 
@@ -44,6 +44,4 @@ def named(run: Run, clients: list[int]) -> str:
 
 
 def listed(items: list[str]) -> str:
-    return ", ".join(items[:_MOST_NAMED]) + (
-        f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    )
+    return first_few(items, _MOST_NAMED)
