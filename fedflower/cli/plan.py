@@ -30,6 +30,7 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
 
     from fedflower.base.machine import available_memory, in_bytes, in_time
     from fedflower.base.text import counted
+    from fedflower.data import describe_split
     from fedflower.experiment import planning
 
     loaded = inputs.config
@@ -49,6 +50,7 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
     }
     rows |= _on_the_links(experiment) | _privacy(experiment)
     print("\n".join(f"{name:<9}{text}" for name, text in rows.items()))
+    print(f"Partition {loaded.partition}: {describe_split(inputs.rows)}.", *experiment.choices, sep="\n")
     for note in (*experiment.notes, *(links.notes if (links := inputs.links()) else ())):
         print(f"Note: {note}")
     planning.check_disk(experiment, folder)
@@ -78,6 +80,7 @@ def _on_the_links(experiment: "Experiment") -> dict[str, str]:
 
 def _privacy(experiment: "Experiment") -> dict[str, str]:
     from fedflower.experiment.private_rounds import PrivateRounds
+    from fedflower.privacy.wording import rounded_up
     from fedflower.strategies import Fleet
 
     config, rows = experiment.config, experiment.inputs.training_rows
@@ -85,8 +88,11 @@ def _privacy(experiment: "Experiment") -> dict[str, str]:
         return {}
     strategy = experiment.build_strategy(Fleet(config.num_clients, seed=config.seed))
     spent = PrivateRounds(config, strategy, lambda client: len(rows[client])).calibrate()
-    return {
-        "Privacy": f"epsilon {spent['epsilon']:.3g} at delta {config.dp_delta:g} for each {config.dp_level}: noise "
+    text = (
+        f"epsilon {rounded_up(spent['epsilon'])} at delta {config.dp_delta:g} for each {config.dp_level}: noise "
         f"multiplier {spent['noise_multiplier']:.3f}, sampling rate {spent['sampling_rate']:.3g}, {spent['steps']:,} "
         f"steps" + (", at the client that spends most" if "client" in spent else "")
-    }
+    )
+    if "count_epsilon" in spent:
+        text += f"; {spent['count_epsilon']:.3g} of it pays for a noised count, which the real figures will follow"
+    return {"Privacy": text}

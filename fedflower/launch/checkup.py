@@ -26,7 +26,10 @@ from fedflower.models.names import BUILT_IN, timm_name
 from fedflower.runs.reader import load_run
 from fedflower.training.device import free_memory, gpu_names, set_up_process, training_device, why_no_gpu
 
-_RECIPE = {"strategy": "gossip", "samples-per-client": 100, "batch-size": 40, "pretrained": False, "report": False}
+_RECIPE = {
+    "strategy": "gossip", "samples-per-client": 100, "dirichlet-disjoint": False, "batch-size": 40, "pretrained": False,
+    "report": False,
+}  # fmt: skip
 _FLOAT32_ERROR = 1e-6
 _CLIENTS = {"cuda": 100, "cpu": 4}
 # At 224 pixels, a core trains only a few images a second.

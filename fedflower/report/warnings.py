@@ -2,13 +2,14 @@
 
 from fedflower.base.text import counted, first_few, printable
 from fedflower.report.outliers import outliers_of
+from fedflower.runs.gaps import score_gaps
 from fedflower.runs.reader import Run
 
 _MOST_NAMED = 12
 
 
 def run_warnings(run: Run) -> list[str]:
-    warnings = []
+    warnings = score_gaps(run)
     if not run.has_learned:
         by = " by balanced accuracy" if run.metric == "balanced_accuracy" else ""
         warnings.append(

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -20,6 +21,7 @@ from fedflower.config.files import (
     resolve_paths,
 )
 from fedflower.config.reference import read_where
+from fedflower.experiment.choices import settle
 from fedflower.experiment.graphs import topology_of
 from fedflower.runs.checkpoint import checksum
 from fedflower.runs.plugin_hashes import plugin_specs
@@ -144,16 +146,24 @@ def _axis(file: Path, name: str, values: Any) -> Axis:
 def _resolved(values: dict[str, Any]) -> Config:
     values = {key: value for key, value in values.items() if key not in _SET_BY_THE_STUDY}
     if matched := _MATCHED.fullmatch(str(values.get("clients-per-round")).strip()):
-        graph = Config.parse({**values, "clients-per-round": 0, "topology": matched[2], "topology-data": ""})
+        graph = _settled({**values, "clients-per-round": 0, "topology": matched[2], "topology-data": ""})
         count = int(matched[1]) * matched_clients(topology_of(graph), graph.num_clients)
         values["clients-per-round"] = min(count, graph.num_clients)
-    config = Config.parse(values)
+    config = _settled(values)
     if plugin_specs(config):  # the user's code may read any key, though it has not said so
         has_server = "server-optimizer" not in config.unread_keys()
         return (
             config if has_server else config.replace(server_optimizer=Config().server_optimizer, server_learning_rate=0)
         )
     return config.replace(**{key: KEYS[key].default for key in config.unread_keys()})
+
+
+def _settled(values: Mapping[str, Any]) -> Config:
+    """Each run chooses for itself. One whose data cannot be read is refused later, while the others go ahead."""
+    config = Config.parse(values)
+    with suppress(InputError):
+        return settle(config)
+    return config
 
 
 def _name(config: Config, varied: list[str]) -> str:

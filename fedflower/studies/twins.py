@@ -8,6 +8,7 @@ import numpy as np
 
 from fedflower.analysis.stability import Drift, drift, write_stability
 from fedflower.config import Config
+from fedflower.experiment.choices import leaving_an_image
 from fedflower.runs.reader import load_run
 from fedflower.studies.grid import Study, expand
 from fedflower.studies.modes import centralized, gossip_on
@@ -33,6 +34,7 @@ def twin_study(
     config: Config, participation: Sequence[float], topologies: Sequence[str], repeats: int, points: int
 ) -> TwinStudy:
     """For each setting the original run, then `repeats` twins that each differ from it in another image."""
+    config = leaving_an_image(config)
     rounds = np.unique(np.ceil(np.linspace(0, config.num_server_rounds, points + 1)[1:]).astype(int))
     kept = config.replace(keep_rounds=",".join(map(str, rounds)), clients_per_round=0, report=False)
     modes = [{**centralized(config), "fraction-train": share} for share in participation]

@@ -174,7 +174,7 @@ def test_command_writes_maps_and_numbers(run, tmp_path):
     output = invoke(cka_command, folder, "--batches", 2).output
     assert "not sampled, or failed): 2" in output and "Round 5: no kept client" in output and "Undefined" in output
     maps = {f"round-2-{kind}.{suffix}" for kind in ("layers", "clients") for suffix in ("png", "csv")}
-    assert {file.name for file in (folder / "cka").iterdir()} == {*maps, "round-2.json"}
+    assert {file.name for file in (folder / "cka").glob("[!.]*")} == {*maps, "round-2.json"}
     numbers = json.loads((folder / "cka/round-2.json").read_text())
     assert numbers["against_server"][1] == [pytest.approx(1)] * 3 + [None, None]
     assert f"{numbers['overall']:.4f} against the server" in output

@@ -39,14 +39,14 @@ def changed(folder, before):
     return {name for name in before | after if before.get(name) != after.get(name)}
 
 
-@pytest.fixture(params=["today", "0.1.0"])
+@pytest.fixture(params=["today", "0.1.0", "a30e91a"])
 def folder(request, tmp_path):
     """The fixture holds every file of the release's that is no key or certificate. Those kept their format."""
     folder = tmp_path / "my fleet"
     fleet("init", folder, "--host", "fl.example.org", "--port", 8443, "--names", ",".join(NAMES), "--dataset", DATASET)
     if request.param != "today":
         shutil.copytree(ROOT / "tests/fixtures" / f"fleet-{request.param}", folder, dirs_exist_ok=True)
-        for launcher in folder.glob("devices/*/bin"):
+        for launcher in folder.glob("devices/*/bin") if request.param == "0.1.0" else ():
             shutil.rmtree(launcher)
     return folder
 

@@ -20,6 +20,7 @@ from fedflower.report.facets import facets_of
 from fedflower.report.published import nearest_published, published_for
 from fedflower.report.settings import settings_of
 from fedflower.report.table import Column, Table
+from fedflower.runs.outputs import write_outputs
 from tests.support.made_up_runs import write_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:Glyph")
@@ -120,9 +121,8 @@ def test_a_single_unfinished_run_gets_its_report(tmp_path):
     )
     with open(run.path / "metrics.jsonl", "a") as file:
         file.write('{"round": 2, "sec')
-    (run.path / "report").mkdir()
-    for name in ("graph.png", "mine.png"):
-        (run.path / "report" / name).touch()
+    write_outputs(run.path, {"report/graph.png": b"of an earlier report"})
+    (run.path / "report/mine.png").touch()
     page = write_report([run.path]).read_text("utf-8")
     assert "was stopped after 1 of 9 rounds" in page and "Personalised accuracy" in page
     assert {file.stem for file in run.path.glob("report/*.png")} == {"personalised-accuracy", "client-accuracy", "mine"}
@@ -175,6 +175,7 @@ def test_a_large_sweep_is_faceted(tmp_path):
 
 
 MODES = {
+    "dirichlet-disjoint": False,
     "dataset": "cifar10", "model": "resnet18-gn", "num-server-rounds": 1000, "augment": "crop-flip", "batch-size": 40,
 }  # fmt: skip
 RING = {**MODES, "strategy": "gossip", "topology": "ring"}

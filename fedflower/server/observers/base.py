@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save
-
 from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.messages import Job
 from fedflower.runs.atomic import write_bytes
@@ -25,8 +23,7 @@ class RunContext:
     first_round: int
 
     def export(self, model: Model, server_round: int, file: Path) -> None:
-        state = self.experiment.network.stock_state(model, self.experiment.initial_state)
-        write_bytes(file, save(state, {"round": str(server_round)}))
+        write_bytes(file, self.experiment.weights_file(model, server_round))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from fedflower.base.machine import in_bytes, in_time
 from fedflower.base.text import counted, printable
+from fedflower.privacy.wording import rounded_up
 from fedflower.report.breakdown import site_scores
 from fedflower.report.groups import Group, bucket, group_runs
 from fedflower.report.recommendation import Outcome, SiteGain
@@ -148,7 +149,7 @@ class Answer:
             name = printable(self.runner_up.candidate.name)
             yield f"The runner-up by validation ({name}) scores {second.mean:.1%}{doubt}."
         if privacy := self.best.group.runs[0].info.get("privacy"):
-            yield f"Each run spends epsilon {privacy['epsilon']:.3g}, which does not cover this search."
+            yield f"Each run spends epsilon {rounded_up(privacy['epsilon'])}, which does not cover this search."
 
     def _how_long(self) -> Iterator[str]:
         question, group = self.question, self.best.group
