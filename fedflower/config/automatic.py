@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fedflower.config.keys.data import DEVICE_DATA
 from fedflower.config.keys.model import BUILT_IN_MODELS
 
 _LEAST_PER_ROUND, _USUAL_SHARE = 10, 0.1
@@ -20,9 +21,11 @@ def automatic_values(config: Any) -> dict[str, Any]:
     if config.is_auto("optimizer"):
         has_sgd_rate = not config.is_auto("learning-rate") and config.learning_rate > _LARGEST_ADAMW_RATE
         optimizer = "adamw" if fine_tunes and not (config.momentum or has_sgd_rate) else "sgd"
+    # The images' own mean is neither private, nor known to a server that has none.
+    measured = "dataset" if config.dp_level == "none" and config.dataset != DEVICE_DATA else "half"
     return {
         "fraction_train": min(1.0, max(_USUAL_SHARE, _LEAST_PER_ROUND / config.num_clients)),
-        "normalization": "model" if is_timm and is_trained else "dataset",
+        "normalization": "model" if is_timm and is_trained else measured,
         "optimizer": optimizer,
         "learning_rate": _RATES[optimizer, fine_tunes],
     }

@@ -18,6 +18,7 @@ from fedflower.runs.reader import Run, in_last_ten_rounds
 from fedflower.server.hosted_fleet import HostError
 from fedflower.server.roster import Roster
 from fedflower.strategies import DROPPED_OUT, QuorumError
+from fedflower.strategies.aggregators import AGGREGATORS
 from fedflower.training.device import why_no_gpu
 
 
@@ -110,6 +111,11 @@ def conclude(run: Run, seconds: float, resumed_after: int = 0) -> list[str]:
         )
     if failures := sum(len(line["failed_clients"]) for line in run.metrics):
         lines.append(f"Clients missed {failures} turns; metrics.jsonl names each cause.")
+    if idle := _rounds_without_a_majority(run):
+        lines.append(
+            f"In {counted(idle, 'round')} fewer than three clients answered, so aggregator = {run.config.aggregator} "
+            "left the model as it was."
+        )
     lines += run_warnings(run)
     if run.config.report:
         try:
@@ -119,6 +125,13 @@ def conclude(run: Run, seconds: float, resumed_after: int = 0) -> list[str]:
         except Exception as error:  # the training is done and stored, whatever happens to its pictures
             lines.append(f"The report could not be written ({error}). Try `fedflower report`.")
     return lines
+
+
+def _rounds_without_a_majority(run: Run) -> int:
+    if not run.traits.is_centralized or run.config.aggregator not in AGGREGATORS:
+        return 0
+    least = AGGREGATORS[run.config.aggregator].from_config(run.config).least_replies
+    return sum(len(line["clients"]) < least for line in run.metrics) if least > 1 else 0
 
 
 def _final_and_steadier_scores(run: Run, name: str) -> str:

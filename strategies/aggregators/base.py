@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,6 +21,9 @@ Weighted = tuple[int, Model, float]
 
 class Aggregator(Configurable):
     """Override `combine` for a rule that treats each position by itself, or `aggregate` for one that needs more."""
+
+    least_replies = 1
+    """With fewer at the server, a round leaves the model as it was."""
 
     @classmethod
     def check_count(cls, config: Any, models: int, cause: str) -> None:
@@ -43,14 +46,14 @@ class Aggregator(Configurable):
         return models.layout.conform(self.aggregate(models.merged()))
 
     def of_replies(self, replies: Iterable[Weighted], layout: Layout, store: ModelStore) -> Model | None:
-        """None without replies. They wait in a file, so memory does not grow with their number."""
+        """None without enough replies. They wait in a file, so memory does not grow with their number."""
         file, weights = ModelFile(store.folder / f"spool-{uuid.uuid4().hex}.bin", layout), {}
         try:
             for client, model, weight in replies:
                 if weight:
                     file.write(client, model)
                     weights[client] = weight
-            if not weights:
+            if len(weights) < self.least_replies:
                 return None
             shares = np.array(list(weights.values())) / sum(weights.values())
             models = Models(np.array(list(weights)), shares, layout, file.block_reader, lambda: store.current.read(0))
@@ -79,6 +82,16 @@ class Mean(Aggregator):
 
 class RobustAggregator(Aggregator):
     """It outvotes a bad model, which takes two good ones."""
+
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        return cls().in_run_of(config)
+
+    def in_run_of(self, config: Any) -> Self:
+        """Dropouts must not make it the mean. Only a stored run can ask fewer than three, and goes on as it began."""
+        asked = config.clients_per_round or int(config.fraction_train * config.num_clients + 0.5)
+        self.least_replies = LEAST_TO_OUTVOTE if asked >= LEAST_TO_OUTVOTE else 1
+        return self
 
     @classmethod
     def check_count(cls, config: Any, models: int, cause: str) -> None:

@@ -25,7 +25,7 @@ class CentredClipping(RobustAggregator):
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
-        return cls(config.clipped_radius)
+        return cls(config.clipped_radius).in_run_of(config)
 
     def aggregate(self, models: Models) -> Model:
         centre = models.reference

@@ -30,7 +30,7 @@ class TrimmedMean(UnweightedAggregator):
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
-        return cls(config.trimmed_mean_share)
+        return cls(config.trimmed_mean_share).in_run_of(config)
 
     @classmethod
     def check_count(cls, config: Any, models: int, cause: str) -> None:

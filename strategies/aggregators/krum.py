@@ -24,7 +24,7 @@ class Krum(UnweightedAggregator):
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
-        return cls(config.krum_faulty_share, config.krum_kept)
+        return cls(config.krum_faulty_share, config.krum_kept).in_run_of(config)
 
     @classmethod
     def check_count(cls, config: Any, models: int, cause: str) -> None:

@@ -3,6 +3,7 @@
 import csv
 import json
 import tomllib
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from fedflower.data import load_dataset
 from fedflower.data.cache import cache_folder
 from fedflower.experiment.choices import settle
 from fedflower.experiment.inputs import Inputs
+from fedflower.runs.reader import load_run
 from fedflower.studies.grid import read_sweep
 from tests.support import ROOT, in_process
 from tests.support.images import write_images
@@ -99,6 +101,16 @@ def test_a_robust_aggregator_that_would_be_the_mean_is_refused(keys, message):
         inputs_of(**keys)
 
 
+def test_dropouts_never_turn_the_median_into_the_mean(tmp_path):
+    keys = {"num-clients": 4, "aggregator": "median", "dropout-rate": 0.4, "quorum": 0.0, "num-server-rounds": 6}
+    summary = in_process.serve(BRIEF | keys | {"output-dir": str(tmp_path)}, in_process.InProcessGrid())
+    lines = load_run(tmp_path).metrics
+    stood_still = [now["test_loss"] == before["test_loss"] for before, now in pairwise(lines)]
+    assert stood_still == [len(line["clients"]) < 3 for line in lines[1:]]
+    assert {len(line["clients"]) for line in lines[1:]} >= {2, 3}
+    assert f"In {sum(len(line['clients']) < 3 for line in lines)} rounds fewer than three" in "".join(summary)
+
+
 def test_sites_run_as_plain_flwr_run_asks_for_them(sites, tmp_path, capsys):
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
     run = in_process.run(tmp_path / "run", declared | BRIEF | {"dataset": sites, "output-dir": str(tmp_path / "run")})
@@ -156,6 +168,7 @@ def test_a_small_folder_gets_as_many_clients_as_it_fills(tmp_path):
     ("keys", "expected"),
     [
         ({}, ("sgd", 0.1, "dataset")),
+        ({"dp-level": "image"}, ("sgd", 0.1, "half")),
         ({"optimizer": "adamw"}, ("adamw", 1e-3, "dataset")),
         ({"model": "resnet18"}, ("adamw", 1e-4, "model")),
         ({"model": "vit-small", "learning-rate": 3e-5}, ("adamw", 3e-5, "model")),
