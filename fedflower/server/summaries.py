@@ -6,11 +6,12 @@ from pathlib import Path
 
 from fedflower.base import machine
 from fedflower.base.errors import InputError, RunError
-from fedflower.base.text import counted
+from fedflower.base.text import counted, first_few, printable
 from fedflower.config import KEYS
 from fedflower.config.reference import read_where
 from fedflower.data import describe_split
 from fedflower.experiment.preparation import Experiment
+from fedflower.privacy.wording import guarantee
 from fedflower.protocol.events import TrainingBegan, emit, note
 from fedflower.report.warnings import run_warnings
 from fedflower.runs.checkpoint import Checkpoint
@@ -105,10 +106,7 @@ def conclude(run: Run, seconds: float, resumed_after: int = 0) -> list[str]:
     if seconds_by_round := run.curve("simulated_seconds"):
         lines.append(f"On these links the rounds would take {machine.in_time(sum(seconds_by_round.values()))}.")
     if privacy := run.info.get("privacy"):
-        lines.append(
-            f"Each {privacy['level']} is protected with epsilon {privacy['epsilon']:.3g} and delta "
-            f"{privacy['delta']:g}."
-        )
+        lines.append(guarantee(privacy))
     if failures := sum(len(line["failed_clients"]) for line in run.metrics):
         lines.append(f"Clients missed {failures} turns; metrics.jsonl names each cause.")
     if idle := _rounds_without_a_majority(run):
@@ -136,10 +134,11 @@ def _rounds_without_a_majority(run: Run) -> int:
 
 def _final_and_steadier_scores(run: Run, name: str) -> str:
     """A single evaluation must not pass for a best or a mean."""
-    found, curve = run.accuracy(name), run.curve(name)
+    found, curve = run.accuracy(name), run.comparable_curve(name)
     recent = len(in_last_ten_rounds(curve))
     others = [f"best {found['best']:.1%}"] if len(curve) > 1 else []
     if recent > 1:
         span = "ten rounds" if recent == 10 else f"{recent} evaluations"
         others.append(f"last {span} {found['last10']:.1%}")
-    return f"{found['final']:.1%}" + (f" ({', '.join(others)})" if others else "")
+    lacking = f", without {first_few(map(printable, sites))}" if (sites := run.unscored(name)) else ""
+    return f"{found['final']:.1%}{lacking}" + (f" ({', '.join(others)})" if others else "")
