@@ -175,8 +175,8 @@ def test_a_large_sweep_is_faceted(tmp_path):
 
 
 MODES = {
-    "dirichlet-disjoint": False,
     "dataset": "cifar10", "model": "resnet18-gn", "num-server-rounds": 1000, "augment": "crop-flip", "batch-size": 40,
+    "dirichlet-disjoint": False,
 }  # fmt: skip
 RING = {**MODES, "strategy": "gossip", "topology": "ring"}
 VIT = {
