@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support import in_process
 from tests.support.images import write_images
-from tests.support.real_flower import SMALL, bits, finished, results, simulate_all
+from tests.support.real_flower import SMALL, bits, finished, results
 
 # Unequal clients, of whom some miss a round, so that the company changes.
 UNEQUAL = SMALL | {"num-clients": 7, "partition": "natural", "samples-per-client": 0, "dropout-rate": 0.15}
@@ -52,7 +53,7 @@ def test_the_log_says_why_clients_go_one_at_a_time(flower, outcomes):
 
 
 @pytest.mark.slow
-def test_neither_hosting_nor_a_resume_changes_a_cohorts_bits(flower, sites, tmp_path):
+def test_neither_hosting_nor_a_resume_changes_a_cohorts_bits(flower, sites, tmp_path, capsys):
     settings = CASES["gossip"] | sites | {"cohort-size": 3}
     queue = {"whole": settings, "chosen": settings | {"cohort-size": 0, "num-server-rounds": 2}}
     queue["resumed"] = settings | {"num-server-rounds": 2}
@@ -61,8 +62,8 @@ def test_neither_hosting_nor_a_resume_changes_a_cohorts_bits(flower, sites, tmp_
     file = tmp_path / "chosen" / "run.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"cohort_size": 3}))
     queue = {name: {"resume": str(tmp_path / name), "resume-rounds": 3} for name in ("resumed", "chosen")}
-    outcomes = simulate_all(tmp_path, queue | {"again": settings}, nodes=7, workers=1)
+    outcomes = in_process.run_all(tmp_path, queue | {"again": settings}, nodes=7, workers=1)
     assert bits(finished(outcomes["again"]).path) == bits(finished(outcomes["resumed"]).path) == bits(whole.path)
     assert results(tmp_path / "again") == results(whole.path)
     assert finished(outcomes["chosen"]).info["cohort_size"] == 3
-    assert "cohorts of 3: the run began so" in (tmp_path / "flower.log").read_text()
+    assert "cohorts of 3: the run began so" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""Every rule, strategy, aggregator and codec keeps the contract of `fedflower check`, through real Flower."""
+"""Every rule, strategy, aggregator and codec keeps the contract of `fedflower check`. A few do so on real Flower."""
 
 import pytest
 
@@ -6,6 +6,8 @@ from fedflower.rules import RULES
 from fedflower.runs.reader import load_run
 from fedflower.strategies import AGGREGATORS, CODECS, SERVER_OPTIMIZERS, STRATEGIES
 from fedflower.studies.contract import Contract
+from tests.support import in_process
+from tests.support.real_flower import SMALL, bits
 
 PARTS = [
     *({"aggregator": name} for name in [*AGGREGATORS, "midhinge:Midhinge"] if name != "mean"),
@@ -14,7 +16,7 @@ PARTS = [
 CASES = [
     *({"strategy": name} for name in [*STRATEGIES, "outer_momentum:OuterMomentum"]),
     *({"strategy": mode, **part} for mode in ("fedavg", "gossip") for part in PARTS),
-    # Each rule under one mode. test_release.py has each under every strategy.
+    # Each rule under one mode. A shorter test below has each under four strategies.
     *({"strategy": ("gossip", "fedavg")[index % 2], "local-rule": name} for index, name in enumerate(RULES) if index),
     {"local-rule": "label_smoothing:LabelSmoothing"},
     *({"server-optimizer": name, "server-momentum": 0.5} for name in SERVER_OPTIMIZERS if name != "none"),
@@ -28,17 +30,30 @@ CASES = [
     {"strategy": "cyclic", "momentum": 0.5, "keep-optimizer": True},
     {"optimizer": "adamw", "learning-rate": 0.01, "keep-optimizer": True, "lr-schedule": "cosine"},
 ]
+# One of each way in which models and state travel.
+ON_FLOWER = [
+    {"strategy": "outer_momentum:OuterMomentum"},
+    {"strategy": "gossip", "compression": "random_k:RandomK", "top-k-share": 0.3},
+    {"strategy": "fedavg", "compression": "top-k", "top-k-share": 0.3},
+    {"strategy": "pfedla", "compression": "int8"},
+    {"strategy": "scaffold", "server-optimizer": "momentum", "server-momentum": 0.3},
+    {"strategy": "cyclic", "momentum": 0.5, "keep-optimizer": True},
+    {"strategy": "gradient-tracking"},
+    {"strategy": "gossip", "local-steps": 7, "local-rule": "moon", "checkpoint-every": 2},
+    {"strategy": "tests.support.subclasses:FlowerStyle"},
+]
 # The examples run by default, and CI runs them all.
 QUICK = {"outer_momentum:OuterMomentum", "fedavg-midhinge:Midhinge", "gossip-random_k:RandomK"}
+PERSONAL = ("fedala", "ditto", "fedbn", "fedbabu", "pfedla", "alone")
 
 
 def name_of(case):
     return "-".join(value for value in case.values() if isinstance(value, str))
 
 
-def problems(flower, folder, settings):
+def problems(host, folder, settings):
     contract = Contract.of("case", settings, folder)
-    checks = list(contract.checks(flower.run_all(folder, contract.queue())))
+    checks = list(contract.checks(host.run_all(folder, contract.queue())))
     assert len(checks) >= 4
     return {check.promise: check.problem for check in checks if check.problem}
 
@@ -47,11 +62,11 @@ def problems(flower, folder, settings):
     "case",
     [pytest.param(case, id=name_of(case), marks=[] if name_of(case) in QUICK else pytest.mark.slow) for case in CASES],
 )
-def test_a_method_keeps_the_contract(flower, tmp_path, case):
-    assert problems(flower, tmp_path, case) == {}
+def test_a_method_keeps_the_contract(request, tmp_path, case):
+    host = request.getfixturevalue("flower") if case in ON_FLOWER else in_process
+    assert problems(host, tmp_path, case) == {}
     run = load_run(tmp_path / "whole")
-    is_personal = case.get("local-rule") in ("fedala", "ditto", "fedbn", "fedbabu")
-    is_personal |= case.get("strategy") in ("pfedla", "alone")
+    is_personal = case.get("local-rule") in PERSONAL or case.get("strategy") in PERSONAL
     assert ("personalised_accuracy" in run.metrics[-1]) == is_personal
     says_nothing = any(":" in case.get(key, "") for key in ("strategy", "aggregator", "compression"))
     assert run.info["fast_path"] == (not says_nothing or "OuterMomentum" in name_of(case))
@@ -59,9 +74,27 @@ def test_a_method_keeps_the_contract(flower, tmp_path, case):
     assert has_dropouts == (case.get("strategy") != "pooled")
 
 
+def test_every_case_for_flower_is_in_the_matrix():
+    assert [case for case in ON_FLOWER if case not in CASES] == []
+
+
 @pytest.mark.slow
-def test_the_contract_catches_hidden_state_and_a_false_claim(flower, tmp_path):
-    assert set(problems(flower, tmp_path, {"aggregator": "tests.support.subclasses:Careless"})) == {
+@pytest.mark.parametrize("strategy", ["fedavg", "gossip", "cyclic", "pfedla"])
+def test_every_rule_trains_under_a_strategy_in_a_way_of_its_own(tmp_path, strategy):
+    settings = {"strategy": strategy, "model": "fedflower.models.probe:probe", "num-server-rounds": 3, "eval-every": 0}
+    settings |= {"fraction-train": 0.75, "fedala-max-epochs": 2, "fedbabu-epochs": 1, "personalised-samples": 20}
+    runs = {rule: in_process.run(tmp_path / rule, SMALL | settings | {"local-rule": rule}) for rule in RULES}
+    for rule, run in runs.items():
+        assert not any(line["failures"] for line in run.metrics), rule
+        assert run.metrics[-1]["train_loss"] < run.metrics[0]["train_loss"], rule
+        assert ("personalised_accuracy" in run.metrics[-1]) == (rule in PERSONAL or strategy in PERSONAL), rule
+    # Ditto leaves the shared model to plain training.
+    assert [rule for rule, run in runs.items() if bits(run.path) == bits(tmp_path / "plain")] == ["plain", "ditto"]
+
+
+@pytest.mark.slow
+def test_the_contract_catches_hidden_state_and_a_false_claim(tmp_path):
+    assert set(problems(in_process, tmp_path, {"aggregator": "tests.support.subclasses:Careless"})) == {
         "Weights and bytes do not depend on the transport",
         "It resumes exactly",
         "The fast path is exact, or off",

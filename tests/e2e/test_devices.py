@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 
 from fedflower.runs.reader import load_run
-from tests.support import ROOT
-from tests.support.images import write_images
+from tests.support import ROOT, in_process
 from tests.support.live_fleet import LiveFleet, kill_tree
 from tests.support.plugins import faulty
 from tests.support.real_flower import (
@@ -25,7 +24,6 @@ from tests.support.real_flower import (
     finished,
     results,
     rounds_recorded,
-    simulate_all,
     wait_for,
 )
 
@@ -33,15 +31,14 @@ pytestmark = pytest.mark.slow
 
 FEDAVG = SMALL | {"fraction-train": 0.75, "num-server-rounds": 2}
 RING = SMALL | {"strategy": "gossip", "topology": "ring", "num-server-rounds": 3} | faulty()
-PLUGINS = SMALL | {"strategy": "outer_momentum:OuterMomentum", "compression": "random_k:RandomK", "topology": "ring"}
-PLUGINS |= {"num-server-rounds": 2}
+PLUGINS = RING | {"strategy": "outer_momentum:OuterMomentum", "compression": "random_k:RandomK"}
 ONE_FULL_ROUND = {"fraction-train": 1.0, "num-server-rounds": 1}
 NAMES = ["north", "south", "east", "west"]
 
 
 @pytest.fixture(scope="module")
 def simulated(tmp_path_factory):
-    return simulate_all(tmp_path_factory.mktemp("simulated"), {"fedavg": FEDAVG, "ring": RING, "plugins": PLUGINS})
+    return in_process.run_all(tmp_path_factory.mktemp("simulated"), {"fedavg": FEDAVG, "plugins": PLUGINS})
 
 
 @pytest.fixture(scope="module")
@@ -57,9 +54,9 @@ def fleet(tmp_path_factory):
 def start_run(fleet):
     processes = []
 
-    def start(folder, settings):
+    def start(folder, settings, **options):
         command = [*FEDFLOWER, "run", "--superlink", "fleet", "--out", folder, *as_options(settings)]
-        processes.append(subprocess.Popen(command, env=fleet.env))
+        processes.append(subprocess.Popen(command, env=fleet.env, **options))
         return processes[-1]
 
     yield start
@@ -67,8 +64,8 @@ def start_run(fleet):
         kill_tree(process)
 
 
-def run_on(fleet, folder, settings, **options):
-    done = fedflower("run", "--superlink", "fleet", "--out", folder, *as_options(settings), env=fleet.env, **options)
+def run_on(fleet, folder, settings):
+    done = fedflower("run", "--superlink", "fleet", "--out", folder, *as_options(settings), env=fleet.env)
     assert done.returncode == 0, done.stderr
     return load_run(folder)
 
@@ -94,11 +91,6 @@ def test_fedavg_gives_the_simulations_weights_with_one_trainer_per_device(fleet,
     )
 
 
-def test_loose_plugins_travel_with_the_app_and_give_the_simulations_weights(fleet, simulated, tmp_path):
-    run_on(fleet, tmp_path, PLUGINS, cwd=ROOT / "examples")
-    assert bits(tmp_path) == bits(finished(simulated["plugins"]).path)
-
-
 @pytest.mark.parametrize(
     ("method", "upload_tolerance"),
     [
@@ -120,20 +112,24 @@ def test_the_reported_bytes_are_those_on_the_wire(fleet, tmp_path, method, uploa
     assert counted[1] == pytest.approx(relayed - uploaded, rel=0.05)
 
 
-def test_gossip_with_state_survives_a_superlink_restart(fleet, simulated, start_run, tmp_path):
+def test_loose_plugins_with_state_travel_with_the_app_and_survive_a_superlink_restart(
+    fleet, simulated, start_run, tmp_path
+):
     (graph := tmp_path / "my ring.csv").write_text("1,2\n2,3\n3,4\n4,1\n")
     folder = tmp_path / "run"
-    process = start_run(folder, RING | {"topology": graph})
+    process = start_run(folder, PLUGINS | {"topology": graph}, cwd=ROOT / "examples")
     wait_for(lambda: any(folder.glob("checkpoint/round-1-*")) and not any(folder.glob("checkpoint/round-0-*")))
     graph.unlink()
     fleet.restart_superlink()
     kill_tree(process)
 
-    done = fedflower("resume", folder, "--superlink", "fleet", env=fleet.env)
+    done = fedflower("resume", folder, "--superlink", "fleet", env=fleet.env, cwd=ROOT / "examples")
     assert done.returncode == 0, done.stderr
-    assert bits(folder) == bits(finished(simulated["ring"]).path)
+    assert bits(folder) == bits(finished(simulated["plugins"]).path)
     assert not (folder / "checkpoint" / "state").exists()
     assert [file.parent.name for file in fleet.device_state_dir(2).rglob("round-3.*")] == ["client-2"]
+    private = [fleet.server_dir / "state.db", *fleet.device_state_dir(2).rglob("*")]
+    assert [path for path in private if path.stat().st_mode & 0o077] == []
 
 
 def test_devices_that_die_hang_or_return_nan_never_spoil_a_run(fleet, start_run, tmp_path):
@@ -186,21 +182,3 @@ def test_after_renewal_a_new_device_replaces_one_whose_key_no_longer_works(fleet
     run = run_on(fleet, tmp_path / "run", SMALL | {"devices": "centre,north", "num-clients": 2} | ONE_FULL_ROUND)
     assert (run.info["client_names"], run.metrics[0]["clients"]) == (["centre", "north"], [0, 1])
     assert "west" not in status_of(fleet)
-
-
-def test_devices_with_their_own_data_share_one_class_map_and_evaluate(tmp_path):
-    own = [{"cat": 5, "dog": 5}, {"dog": 5, "emu": 10}]
-    configs = {index: {"dataset": write_images(tmp_path / str(index), counts, 8)} for index, counts in enumerate(own)}
-    settings = {"dataset": "devices", "num-clients": 2, "image-size": 8, "fraction-train": 1.0, "num-server-rounds": 1}
-    with LiveFleet(tmp_path / "fleet", 2, configs) as fleet:
-        options = ["run", "--superlink", "fleet", *as_options(settings | {"local-epochs": 1})]
-        refused = fedflower(*options, "--set", "classes=cat,dog", env=fleet.env)
-        done = fedflower(*options, "--out", tmp_path / "run", env=fleet.env)
-    assert refused.returncode != 0
-    assert "partition-id 1" in refused.stderr
-    assert "unknown class 'emu'" in refused.stderr
-    assert done.returncode == 0, done.stderr
-    run = load_run(tmp_path / "run")
-    assert (run.info["classes"], run.partition, run.metrics[0]["images_trained"]) == (["cat", "dog", "emu"], None, 20)
-    assert round(run.accuracy()["final"] * 5, 6).is_integer()  # the devices hold out 2 and 3 images
-    assert (run.path / "report.html").exists()

@@ -12,7 +12,7 @@ import fedflower as api
 from fedflower.base.errors import InputError
 from fedflower.runs.reader import load_run
 from fedflower.strategies import FedAvg
-from tests.support import ROOT
+from tests.support import ROOT, in_process
 from tests.support.experiments import prepare
 from tests.support.quadratic import optimum
 from tests.support.real_flower import SMALL, as_options, bits, fedflower, finished, snapshot
@@ -97,7 +97,7 @@ def test_users_run_the_contract_on_their_own_class():
 
 
 @pytest.mark.slow
-def test_the_corrections_reach_the_optimum_of_a_quadratic_through_flower(flower, tmp_path):
+def test_the_corrections_reach_the_optimum_of_a_quadratic(tmp_path):
     settings = SMALL | {
         "local-rule": "tests.support.quadratic:Quadratic", "model": "tests.support.plugins:perceptron",
         "precision": "float64", "local-steps": 5, "lr-decay": 1.0, "weight-decay": 0.0, "clip-norm": 0.0,
@@ -107,7 +107,7 @@ def test_the_corrections_reach_the_optimum_of_a_quadratic_through_flower(flower,
     experiment, errors = prepare(**settings), {}
     best = {"weights": optimum(4, len(experiment.first_model["weights"]))}
     expected = experiment.network.stock_state(experiment.first_model | best, experiment.initial_state)
-    for name, outcome in flower.run_all(tmp_path, queue).items():
+    for name, outcome in in_process.run_all(tmp_path, queue).items():
         found = load_file(finished(outcome).path / "model.safetensors")
         errors[name] = max(np.abs(found[key] - expected[key].numpy()).max() for key in found)
     assert max(errors["scaffold"], errors["gradient-tracking"]) < 1e-7

@@ -1,7 +1,6 @@
 """Stored runs: the format-1 fixture, refusals that change nothing, a full disk, and SIGKILL."""
 
 import errno
-import json
 import os
 import shutil
 import subprocess
@@ -31,6 +30,7 @@ from tests.support.real_flower import (
 )
 
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
+STATEFUL = SMALL | {"fraction-train": 1.0, "momentum": 0.5, "keep-optimizer": True}
 
 
 def edit(file, old, new):
@@ -122,28 +122,44 @@ def test_a_full_disk_at_any_write_leaves_the_last_checkpoint_whole(tmp_path, mon
 
 
 @pytest.mark.slow
-def test_sigkill_in_a_round_or_a_checkpoint_resumes_to_the_same_bits(flower, tmp_path):
-    queue, moments = {}, {"round": {"faults": {"3/2": "pause"}}, "checkpoint": {"pause-in-checkpoint": 3}}
-    for strategy in ("fedavg", "gossip"):
-        settings = SMALL | {"strategy": strategy, "fraction-train": 1.0, "momentum": 0.5, "keep-optimizer": True}
-        queue[strategy] = settings | faulty()
-        for moment, options in moments.items():
-            folder, marker = tmp_path / f"{strategy}-{moment}", tmp_path / f"{strategy}-{moment}.now"
-            command = [*FEDFLOWER, "run", "--out", folder, *as_options(settings | faulty(**options, marker=marker))]
-            with subprocess.Popen(command) as process:
-                try:
-                    wait_for(marker.exists)
-                finally:
-                    kill_tree(process)
-            assert (Checkpoint.read(folder).round, rounds_recorded(folder)) == (2, 2 if moment == "round" else 3)
-            assert json.loads((folder / "run.json").read_text())["status"] == "running"
-            queue[folder.name] = {"resume": str(folder)}
+@pytest.mark.parametrize("strategy", ["fedavg", "gossip"])
+def test_the_files_of_any_moment_in_a_round_resume_to_the_same_bits(tmp_path, monkeypatch, strategy):
+    """A copy holds what a kill at that moment would leave."""
+    whole, copies, commit = tmp_path / "whole", [], Checkpoint.commit
 
-    del queue["gossip-checkpoint"]
-    assert fedflower("resume", tmp_path / "gossip-checkpoint").returncode == 0
-    for outcome in flower.run_all(tmp_path, queue).values():
-        finished(outcome)
-    for strategy in ("fedavg", "gossip"):
-        for moment in moments:
-            assert bits(tmp_path / f"{strategy}-{moment}") == bits(tmp_path / strategy)
-            assert results(tmp_path / f"{strategy}-{moment}") == results(tmp_path / strategy)
+    def copy_in_round_3(server_round):
+        if server_round == 3:
+            copies.append(shutil.copytree(whole, tmp_path / str(len(copies))))
+
+    def answer_and_copy(message, answer):
+        reply = answer(message)
+        copy_in_round_3(message.content["config"].get("server-round"))
+        return reply
+
+    def copy_and_commit(checkpoint, folder):
+        copy_in_round_3(checkpoint.round)
+        commit(checkpoint, folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "commit", copy_and_commit)
+        in_process.run(whole, STATEFUL | {"strategy": strategy} | faulty(), nodes=4, intercept=answer_and_copy)
+    moments = [(Checkpoint.read(copy).round, rounds_recorded(copy)) for copy in copies]
+    assert moments == [(2, 2)] * 4 + [(2, 3)]
+    for copy in copies:
+        in_process.resume(copy)
+        assert (bits(copy), results(copy)) == (bits(whole), results(whole))
+
+
+@pytest.mark.slow
+def test_a_run_killed_in_a_checkpoint_resumes_to_the_same_bits(tmp_path):
+    folder, marker, settings = tmp_path / "killed", tmp_path / "now", STATEFUL | {"strategy": "gossip"}
+    options = as_options(settings | faulty(**{"pause-in-checkpoint": 3}, marker=marker))
+    with subprocess.Popen([*FEDFLOWER, "run", "--out", folder, *options]) as process:
+        try:
+            wait_for(marker.exists)
+        finally:
+            kill_tree(process)
+    assert (Checkpoint.read(folder).round, rounds_recorded(folder), load_run(folder).status) == (2, 3, "running")
+    assert fedflower("resume", folder).returncode == 0
+    whole = in_process.run(tmp_path / "whole", settings | faulty()).path
+    assert (bits(folder), results(folder)) == (bits(whole), results(whole))

@@ -10,9 +10,10 @@ from torchvision.models import resnet18
 from fedflower.data import load_dataset
 from fedflower.runs.folder import kept_model_file
 from fedflower.runs.reader import load_run
+from tests.support import in_process
 from tests.support.images import write_images
 from tests.support.plugins import faulty
-from tests.support.real_flower import SMALL, bits, finished, results, simulate_all, snapshot
+from tests.support.real_flower import SMALL, bits, finished, results, snapshot
 
 pytestmark = pytest.mark.slow
 
@@ -120,7 +121,7 @@ def test_gossip_on_the_full_graph_is_fedavg_with_everyone(outcomes):
 
 @pytest.mark.parametrize(("nodes", "workers"), [(1, 1), (6, 2)])
 def test_hosting_never_changes_a_bit(outcomes, tmp_path, nodes, workers):
-    for name, outcome in simulate_all(tmp_path, HOSTED, nodes, workers).items():
+    for name, outcome in in_process.run_all(tmp_path, HOSTED, nodes=nodes, workers=workers).items():
         assert finished(outcome).info["hardware"]["workers"] == workers
         assert bits(outcome.folder) == bits(finished(outcomes[name]).path)
         assert results(outcome.folder) == results(outcomes[name].folder)

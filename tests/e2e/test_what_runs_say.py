@@ -6,6 +6,7 @@ from PIL import Image
 
 from fedflower.report.outliers import outliers_of
 from fedflower.runs.reader import load_run
+from tests.support import in_process
 from tests.support.images import write_images
 from tests.support.plugins import faulty
 from tests.support.real_flower import SMALL, bits, finished, results
@@ -13,8 +14,8 @@ from tests.support.real_flower import SMALL, bits, finished, results
 SITES = SMALL | {"partition": "natural", "samples-per-client": 0, "num-clients": 2, "fraction-train": 1.0}
 
 
-def run_one(flower, folder, settings):
-    outcome = flower.run_all(folder, {"run": settings})["run"]
+def run_one(host, folder, settings):
+    outcome = host.run_all(folder, {"run": settings})["run"]
     return finished(outcome), "\n".join(outcome.summary)
 
 
@@ -76,7 +77,7 @@ def test_a_personalised_model_is_scored_on_its_own_sites_test_images(flower, tmp
         pytest.param("gossip", "noise", {"aggregator": "median"}, marks=pytest.mark.slow),
     ],
 )
-def test_a_bad_site_is_named_and_no_other(flower, tmp_path, strategy, fault, part):
+def test_a_bad_site_is_named_and_no_other(tmp_path, strategy, fault, part):
     settings = {"num-clients": 12, "fraction-train": 1.0, "partition": "iid", "num-server-rounds": 12, "eval-every": 0}
     settings |= {
         "local-epochs": 1,
@@ -86,7 +87,7 @@ def test_a_bad_site_is_named_and_no_other(flower, tmp_path, strategy, fault, par
         **part,
         "topology": "ring",
     }
-    run, summary = run_one(flower, tmp_path, settings | {"faulty-clients": "7", "fault": fault})
+    run, summary = run_one(in_process, tmp_path, settings | {"faulty-clients": "7", "fault": fault})
     assert [outlier.client for outlier in outliers_of(run)] == [7]
     assert "Client 7 stood out" in summary
     assert np.shape(run.metrics[-1]["client_signals"]["received_loss"]) == (12,)
