@@ -10,6 +10,21 @@ PLUGIN_FOLDERS = [ROOT / "examples", ROOT / "tests" / "fixtures" / "code"]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# Two live fleets with deadlines would starve each other, so one worker takes these files in turn.
+WITH_DEADLINES = ("fleet/test_dozen", "e2e/test_devices")
+LONGEST = (*WITH_DEADLINES, "e2e/test_contract", "e2e/test_commands", "studies/test_recommend", "fleet/test_proxy")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """For `--dist loadgroup`: a file stays with one worker, and the longest start first, so that all end together."""
+    if not hasattr(config, "workerinput"):
+        return
+    files = {item: f"{item.path.parent.name}/{item.path.stem}" for item in items}
+    for item, file in files.items():
+        item.add_marker(pytest.mark.xdist_group("deadlines" if file in WITH_DEADLINES else file))
+    items.sort(key=lambda item: LONGEST.index(files[item]) if files[item] in LONGEST else len(LONGEST))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
