@@ -79,7 +79,8 @@ def own_images(
     own = config.replace(dataset=path, image_size=run.image_size, test_share=test_share, partition="iid")
     dataset = _read(own, is_part=True)
     check_scaling(config, dataset)
-    _keep(dataset, folder)
+    if known is not None:  # in a round it is too late to begin with other images
+        _keep(dataset, folder)
     return described(dataset)
 
 
@@ -129,7 +130,7 @@ def _kept_folder(node_config: UserConfig, run_id: str, path: str) -> Path:
 def _keep(dataset: Dataset, folder: Path) -> None:
     make_state_folder(folder.parent.parent)
     owner_only.make_folder(folder.parent)
-    cache.keep(dataset, folder)
+    cache.keep(dataset, folder, folder.parent.parent.glob(f"*/{folder.name}"))
 
 
 def _told_fingerprint(dataset: Dataset, config: Config, node_config: UserConfig, run: NodeQuery | Job) -> str:

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -71,10 +71,16 @@ def folder_of(dataset: Dataset) -> Path:
     return Path(str(images.filename)).parent
 
 
-def keep(dataset: Dataset, folder: Path) -> None:
-    """Puts its entry where a change of the source cannot replace it. On the cache's own disk that takes no room."""
+def keep(dataset: Dataset, folder: Path, kept_before: Iterable[Path] = ()) -> None:
+    """Puts its entry where a change of the source cannot replace it.
+
+    That takes no room on the cache's own disk, or where the same entry was `kept_before`.
+    """
+    source = folder_of(dataset)
+    manifest = (source / MANIFEST).read_bytes()
+    same = (each for each in kept_before if _open(each) and (each / MANIFEST).read_bytes() == manifest)
     with staging(folder) as partial:
-        for file in folder_of(dataset).iterdir():
+        for file in next(same, source).iterdir():
             try:
                 os.link(file, partial / file.name)
             except OSError:

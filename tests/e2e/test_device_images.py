@@ -1,17 +1,12 @@
-"""Real SuperNodes scale their 16-bit images as the server scales its own."""
+"""Devices scale their 16-bit images as the server scales its own."""
 
 import numpy as np
-import pytest
 from PIL import Image
 
 from fedflower.config import Config
 from fedflower.data import load_dataset
 from fedflower.runs.checkpoint import Checkpoint
-from fedflower.runs.reader import load_run
-from tests.support.live_fleet import LiveFleet
-from tests.support.real_flower import as_options, fedflower
-
-pytestmark = pytest.mark.slow
+from tests.support import in_process
 
 
 def write_scans(folder, low, high, dtype=np.uint16):
@@ -26,13 +21,10 @@ def write_scans(folder, low, high, dtype=np.uint16):
 
 def test_devices_take_the_servers_pixel_range(tmp_path):
     spans = [(40, 100), (10, 200)]
-    own = {at: {"dataset": write_scans(tmp_path / str(at), 1000 + a, 1000 + b)} for at, (a, b) in enumerate(spans)}
-    settings = {"num-clients": 2, "fraction-train": 1.0, "num-server-rounds": 1, "local-epochs": 1}
-    options = as_options(settings | {"dataset": write_scans(tmp_path / "server", 1000, 1255)})
-    with LiveFleet(tmp_path / "fleet", 2, own) as fleet:
-        done = fedflower("run", "--superlink", "fleet", *options, "--out", tmp_path / "run", env=fleet.env)
-    assert done.returncode == 0, done.stderr
-    run = load_run(tmp_path / "run")
+    own = [{"dataset": write_scans(tmp_path / str(low), 1000 + low, 1000 + high)} for low, high in spans]
+    settings = {"num-clients": 2, "fraction-train": 1.0, "num-server-rounds": 1, "local-epochs": 1, "report": False}
+    settings["dataset"] = write_scans(tmp_path / "server", 1000, 1255)
+    run = in_process.run(tmp_path / "run", settings, devices=own)
     assert (run.info["pixel_range"], run.metrics[0]["images_trained"]) == ("1000,1255", 20)
     # That range takes 1000 from each value, so the devices must hold these 8-bit images.
     copies = (write_scans(tmp_path / f"copy-{low}", low, high, np.uint8) for low, high in spans)

@@ -1,7 +1,9 @@
-"""Private runs through real Flower. Opacus checks what they say they have spent."""
+"""Whole private runs, in this process and through real Flower. Opacus checks what they say they have spent."""
 
 import json
+import signal
 import subprocess
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ from safetensors.numpy import load_file
 from fedflower.privacy.ledger import read_ledger
 from fedflower.report import write_report
 from fedflower.runs.reader import load_run
-from tests.support.data_sets import write_images
+from tests.support import in_process
+from tests.support.images import write_images
 from tests.support.live_fleet import LiveFleet, kill_tree
 from tests.support.opacus_oracle import opacus_epsilon
 from tests.support.real_flower import (
@@ -24,7 +27,6 @@ from tests.support.real_flower import (
     wait_for,
 )
 
-# 30 images in batches of 10 are 3 steps a round, at a sampling rate of a third.
 PLAIN = SMALL | {"batch-size": 10, "fraction-train": 1.0, "normalization": "half", "dirichlet-disjoint": True}
 IMAGE = PLAIN | {"dp-level": "image", "dp-epsilon": 3.0}
 CLIENT = PLAIN | {"dp-level": "client", "dp-epsilon": 3.0, "fraction-train": 0.5, "quorum": 0.0}
@@ -42,25 +44,32 @@ RUNS = {
 
 
 @pytest.fixture(scope="module")
-def runs(flower, tmp_path_factory):
-    return {name: finished(each) for name, each in flower.run_all(tmp_path_factory.mktemp("dp"), RUNS).items()}
+def runs(tmp_path_factory):
+    return {name: finished(each) for name, each in in_process.run_all(tmp_path_factory.mktemp("dp"), RUNS).items()}
 
 
-def assert_opacus_agrees(run, rate, steps):
+def spent_after(run, turns, count_epsilon=0.15):
+    """By the spender that spends most. Only the noise and the noised counts are taken from the ledger."""
+    accounts = read_ledger(run.path).values()
+    if run.config.dp_level == "client":
+        return max(opacus_epsilon([(turn.noise_multiplier, 0.5, turns)]) for turn, _, _ in accounts)
+    kinds = {(turn.noise_multiplier, -(-count // run.config.batch_size)) for turn, _, count in accounts}
+    return count_epsilon + max(opacus_epsilon([(noise, 1 / batches, turns * batches)]) for noise, batches in kinds)
+
+
+def assert_opacus_agrees(run, turns):
     told = run.info["privacy"]
-    assert (told["sampling_rate"], told["steps"]) == (pytest.approx(rate), steps)
-    assert told["epsilon"] == pytest.approx(opacus_epsilon([(told["noise_multiplier"], rate, steps)]), 0.02)
+    steps = opacus_epsilon([(told["noise_multiplier"], told["sampling_rate"], told["steps"])])
+    assert told["epsilon"] == pytest.approx(told.get("count_epsilon", 0) + steps, 0.02)
+    assert told["epsilon"] == pytest.approx(spent_after(run, turns), 0.02)
     assert run.metrics[-1]["epsilon"] <= told["epsilon"] <= run.config.dp_epsilon
 
 
-@pytest.mark.parametrize(
-    ("name", "rate", "steps"), [("image", 1 / 3, 3), ("gossip", 1 / 3, 3), ("scaffold", 1 / 3, 3), ("client", 0.5, 1)]
-)
-def test_every_round_tells_what_is_spent_and_no_loss(runs, name, rate, steps):
+@pytest.mark.parametrize("name", ["image", "gossip", "scaffold", "client"])
+def test_every_round_tells_what_is_spent_and_no_loss(runs, name):
     run = runs[name]
-    assert_opacus_agrees(run, rate, 4 * steps)
-    noise = run.info["privacy"]["noise_multiplier"]
-    expected = [opacus_epsilon([(noise, rate, number * steps)]) for number in (1, 2, 3, 4)]
+    assert_opacus_agrees(run, 4)
+    expected = [spent_after(run, number) for number in (1, 2, 3, 4)]
     assert [line["epsilon"] for line in run.metrics] == pytest.approx(expected, 0.02)
     assert expected[-1] == pytest.approx(3, 0.02)
     withheld = ("train_loss", "received_loss", "generalization_gap", "client_signals")
@@ -78,15 +87,15 @@ def test_the_servers_noise_has_its_spread_whoever_answers(runs):
     assert difference.std() == pytest.approx(np.sqrt(2) * spread, 6 / np.sqrt(len(difference)))
 
 
-def test_an_extension_needs_more_budget_and_pays_for_it(flower, runs):
+def test_an_extension_needs_more_budget_and_pays_for_it(runs):
     path = runs["again"].path
     longer = {"resume": str(path), "resume-rounds": 40}
-    outcomes = flower.run_all(path.parent, {"refused": longer, "raised": longer | {"dp-epsilon": 3.8}})
+    outcomes = in_process.run_all(path.parent, {"refused": longer, "raised": longer | {"dp-epsilon": 3.8}})
     assert "has spent its privacy budget" in outcomes["refused"].error
-    run, noise = finished(outcomes["raised"]), runs["again"].info["privacy"]["noise_multiplier"]
-    affordable = max(count for count in range(4, 40) if opacus_epsilon([(noise, 1 / 3, 3 * count)]) <= 3.8)
-    assert len(run.metrics) == affordable > 4
-    assert_opacus_agrees(run, 1 / 3, 3 * affordable)
+    run = finished(outcomes["raised"])
+    assert 4 < len(run.metrics) < 40
+    assert spent_after(run, len(run.metrics) + 1) > 0.99 * 3.8
+    assert_opacus_agrees(run, len(run.metrics))
 
 
 def test_the_report_explains_the_guarantee_and_its_cost(runs, tmp_path):
@@ -100,42 +109,62 @@ def test_the_report_explains_the_guarantee_and_its_cost(runs, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("settings", "rate", "steps"), [(IMAGE, 1 / 3, 3), (CLIENT, 0.5, 1)], ids=["image", "client"])
-def test_rounds_that_a_kill_undoes_are_paid_for_again(flower, tmp_path, settings, rate, steps):
-    folder, options = tmp_path / "run", as_options(settings | {"num-server-rounds": 30, "checkpoint-every": 30})
-    process = subprocess.Popen([*FEDFLOWER, "run", *options, "--out", folder], stdout=subprocess.DEVNULL)
+def test_rounds_that_an_interrupt_undoes_are_stated_and_paid_for_again(tmp_path):
+    folder, options = tmp_path / "run", as_options(IMAGE | {"num-server-rounds": 30, "checkpoint-every": 30})
+    # A shell's background job ignores the signal, and hands that on.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen(
+        [*FEDFLOWER, "run", *options, "--out", folder], stdout=subprocess.DEVNULL, preexec_fn=heed
+    )
     try:
         wait_for(lambda: rounds_recorded(folder) >= 3)
+        process.send_signal(signal.SIGINT)
+        process.wait(120)
     finally:
         kill_tree(process)
-    lost, paid = rounds_recorded(folder), max(count for _, count in read_ledger(folder).values())
+    lost, accounts = rounds_recorded(folder), read_ledger(folder)
+    paid = accounts[0].paid
     assert lost <= paid <= lost + 1 < 30
-    run = finished(flower.run_all(tmp_path, {"resumed": {"resume": str(folder)}})["resumed"])
+    assert json.loads((folder / "run.json").read_text())["privacy"]["epsilon"] >= 0.99 * spent_after(
+        load_run(folder), lost
+    )
+    assert_opacus_agrees(load_run(folder), paid)
+    run = in_process.resume(folder)
     assert len(run.metrics) == 30 - paid
-    assert_opacus_agrees(run, rate, 30 * steps)
+    assert [each.images for each in read_ledger(folder).values()] == [each.images for each in accounts.values()]
+    assert_opacus_agrees(run, 30)
 
 
 @pytest.mark.slow
-def test_real_devices_gossip_privately_and_keep_their_own_books(tmp_path):
-    sizes, own = (8, 12, 20), {}
-    for device, size in enumerate(sizes):
-        write_images(tmp_path / f"site-{device}", " ".join(f"{'ab'[row % 2]}/{row}.png" for row in range(size)))
-        own[device] = {"dataset": str(tmp_path / f"site-{device}")}
+def test_real_devices_keep_their_books_their_images_and_their_paths(tmp_path):
+    own = {at: {"dataset": write_images(tmp_path / f"site-{at}", {"a": 15, "b": 15 + at}, 8)} for at in range(2)}
     own[0]["dp-epsilon"] = 3.1
-    write_images(tmp_path / "server", " ".join(f"{'ab'[row % 2]}/{row}.png" for row in range(20)))
-    settings = {"strategy": "gossip", "topology": "ring", "num-clients": 3, "num-server-rounds": 2, "local-epochs": 1}
-    settings |= {"dataset": tmp_path / "server", "batch-size": 4, "dp-level": "image", "dp-epsilon": 3, "report": False}
-    with LiveFleet(tmp_path / "fleet", 3, own) as fleet:
+    (torn := tmp_path / "site-1" / "b" / "NAME_1961.png").write_bytes(b"torn")
+    settings = {"strategy": "gossip", "topology": "full", "num-clients": 2, "num-server-rounds": 2, "local-epochs": 1}
+    settings |= {"dataset": "devices", "classes": "a,b", "image-size": 8, "batch-size": 8, "report": False}
+    settings |= {"dp-level": "image", "dp-epsilon": 3, "quorum": 0.5}
+    with LiveFleet(tmp_path / "fleet", 2, own) as fleet:
         command = ["run", "--superlink", "fleet", *as_options(settings), "--out"]
+        refused = fedflower(*command, tmp_path / "refused", env=fleet.env)
+        torn.unlink()
         done = fedflower(*command, tmp_path / "run", env=fleet.env)
         assert done.returncode == 0, done.stderr
-        fedflower(*command, tmp_path / "second", "--set", "num-server-rounds=1", "--set", "quorum=0.5", env=fleet.env)
-        books = [json.loads(next(fleet.device_state_dir(d).rglob("privacy-spent.json")).read_text()) for d in range(3)]
-    run, second = load_run(tmp_path / "run"), load_run(tmp_path / "second")
-    assert [line["clients"] for line in run.metrics] == [[0, 1, 2]] * 2
-    for device, (turn, count) in read_ledger(run.path).items():
-        assert (turn.sampling_rate, turn.steps * count) == (4 / sizes[device], 2 * sizes[device] // 4)
-        assert opacus_epsilon([(*turn[:2], turn.steps * count)]) == pytest.approx(3, 0.02)
-        assert [[list(turn), 2]] in books[device].values()
-    assert "its own dp-epsilon = 3.1" in second.metrics[0]["failures"]["0"]
-    assert [len(book) for book in books] == [1, 2, 2]
+        (tmp_path / "site-1" / "a" / "0.png").rename(tmp_path / "site-1" / "b" / "moved.png")
+        fleet.kill_device(1, sign_out=True)
+        fleet.start_device(1)
+        longer = ["--rounds", 3, "--set", "dp-epsilon=4", "--superlink", "fleet"]
+        resumed = fedflower("resume", tmp_path / "run", *longer, env=fleet.env)
+        assert resumed.returncode == 0, resumed.stderr
+    assert "1 image cannot be read" in refused.stderr
+    assert str(torn) in fleet.device_log(1).read_text()
+    on_the_server = [fleet.superlink_log, *filter(lambda path: path.is_file(), fleet.server_dir.rglob("*"))]
+    assert any(b"1 image cannot be read" in file.read_bytes() for file in on_the_server)
+    assert not any(b"NAME_1961" in file.read_bytes() for file in on_the_server)
+
+    run = load_run(tmp_path / "run")
+    assert [line["clients"] for line in run.metrics] == [[0, 1], [0, 1], [1]]
+    assert "its own dp-epsilon = 3.1" in run.metrics[2]["failures"]["0"]
+    assert spent_after(run, 2) == pytest.approx(3, 0.02)
+    for device, (turn, _, count) in read_ledger(run.path).items():
+        (entry,) = json.loads((fleet.device_state_dir(device) / "privacy-spent.json").read_text()).values()
+        assert entry == {"turns": [[list(turn), 2 + device]], "count": count, "count_epsilon": pytest.approx(0.15)}

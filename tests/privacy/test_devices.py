@@ -1,5 +1,6 @@
 """What leaves a device, what it keeps, and who can read that. The server and the ClientApp run in this process."""
 
+import errno
 import json
 import os
 import shutil
@@ -254,7 +255,7 @@ def test_a_run_keeps_the_images_that_it_began_with(tmp_path):
     in_process.serve(settings | {"output-dir": str(tmp_path / "run"), "num-server-rounds": 2}, grid)
     (folder / "benign" / "0.png").unlink()
     shutil.copy(folder / "benign" / "2.png", folder / "malignant" / "1.png")
-    later = in_process.run(tmp_path / "later", settings | {"test-share": 0.2}, devices=devices)  # this renews the cache
+    later = in_process.run(tmp_path / "later", settings, devices=devices)  # this renews the cache
     run = in_process.resume(tmp_path / "run", 4, devices=devices)
     assert [line["failures"] for line in run.metrics] == [{}] * 4
     assert bits(run.path) == bits(tmp_path / "undisturbed") != bits(later.path)
@@ -262,6 +263,19 @@ def test_a_run_keeps_the_images_that_it_began_with(tmp_path):
     shutil.rmtree(tmp_path / "state" / "north")
     with pytest.raises(InputError, match=r"north.*data differs"):
         in_process.resume(tmp_path / "run", 5, devices=devices)
+
+
+def test_runs_share_one_copy_of_the_images_where_the_cache_is_on_another_disk(tmp_path, monkeypatch):
+    def link_on_one_disk(source, target, link=os.link):
+        if ("state" in Path(source).parts) != ("state" in Path(target).parts):
+            raise OSError(errno.EXDEV, "another disk")
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", link_on_one_disk)
+    devices = sites(tmp_path, 10, 10)
+    for name in ("first", "second"):
+        in_process.run(tmp_path / name, PLAIN | {"num-server-rounds": 1}, devices=devices)
+    assert [file.stat().st_nlink for file in (tmp_path / "state" / "north").rglob("train.images")] == [2, 2]
 
 
 def test_a_simulated_worker_that_starts_late_has_the_servers_images(tmp_path):
