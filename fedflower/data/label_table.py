@@ -23,10 +23,6 @@ _SAMPLE_ROWS = 100
 _MISSING = re.compile(r"nan|-?inf|#?n/a|<na>|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
-def read_label_table(table: Path, config: Config) -> list[ImageFile]:
-    return read_label_tables({table: TRAIN}, Account(), config)[0]
-
-
 def read_label_tables(tables: Mapping[Path, str], account: Account, config: Config) -> tuple[list[ImageFile], Rows]:
     """`tables` are in one folder, each with the split that its name says."""
     folder = next(iter(tables)).parent / os.path.expanduser(config.image_folder)
