@@ -62,7 +62,7 @@ class Links:
         if len(named) > 1:
             raise TopologyError(f"The weights are in {' or in '.join(c.description for c in named)}. Rename one.")
         marks = [column for column in columns if column.marks_links()]
-        used = (named or [column for column in columns if column.follows_ends] or marks or [None])[0]
+        used = next(iter(named or [column for column in columns if column.follows_ends] or marks), None)
         unused = [column for column in columns if column is not used and column not in marks]
         weights, notes = np.ones(len(self.rows)), []
         for column in columns:
