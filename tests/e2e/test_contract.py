@@ -86,7 +86,8 @@ def test_every_rule_trains_under_a_strategy_in_a_way_of_its_own(tmp_path, strate
     runs = {rule: in_process.run(tmp_path / rule, SMALL | settings | {"local-rule": rule}) for rule in RULES}
     for rule, run in runs.items():
         assert not any(line["failures"] for line in run.metrics), rule
-        assert run.metrics[-1]["train_loss"] < run.metrics[0]["train_loss"], rule
+        losses = [line.get("moon_cross_entropy", line["train_loss"]) for line in run.metrics]
+        assert losses[-1] < losses[0], rule
         assert ("personalised_accuracy" in run.metrics[-1]) == (rule in PERSONAL or strategy in PERSONAL), rule
     # Ditto leaves the shared model to plain training.
     assert [rule for rule, run in runs.items() if bits(run.path) == bits(tmp_path / "plain")] == ["plain", "ditto"]
