@@ -25,7 +25,7 @@ def adopt_stored_names(study: Study, folder: Path) -> None:
     for name, config in list(study.runs.items()) if strangers else ():
         del study.runs[name]
         if not (run_folder(folder, name) / "run.json").exists():
-            alike = (run for run in strangers.get(_rough_identity(config), ()) if not _first_difference(run, config))
+            alike = (run for run in strangers.get(_rough_identity(config), ()) if not _differences(run, config))
             name = next((run.path.name for run in alike), name)
         study.runs[name] = config
 
@@ -39,8 +39,11 @@ def take_stock(study: Study, folder: Path) -> tuple[dict[str, Config], dict[str,
             pending[name] = config
             continue
         stored = load_run(path)
-        if difference := _first_difference(stored, config):
-            raise InputError(f"{path} was run with {difference}. Nothing was changed. Choose another --out.")
+        if difference := _differences(stored, config):
+            raise InputError(
+                f"{path} was run with {difference}. Nothing was changed. To go on with it, give its own values with "
+                "--set, as you must where a default has changed since. Otherwise choose another --out."
+            )
         if not config.accept_changed_code and (changed := changed_plugins(stored)):
             outdated[name] = changed
         if stored.status != "finished":
@@ -64,12 +67,13 @@ def _rough_identity(config: Config, stored: Run | None = None) -> tuple[Scalar, 
     return tuple(value for key, value in settings.items() if key != "topology-data")
 
 
-def _first_difference(stored: Run, config: Config) -> str:
+def _differences(stored: Run, config: Config) -> str:
     config = with_stored_graph(config, stored.config)
     trains_alike = identity_of(stored.config, stored.traits) == identity_of(config)
     before, now, unread = stored.config.to_dict(), config.to_dict(), config.unread_keys()
+    found = []
     for name, key in KEYS.items():
         matters = key.role is Role.RECORD or (not trains_alike and key.role.changes_result and name not in unread)
         if matters and before[name] != now[name]:
-            return f"{name} = {before[name]!r:.80}, not {now[name]!r:.80}"
-    return ""
+            found.append(f"{name} = {before[name]!r:.80}, not {now[name]!r:.80}")
+    return "; ".join(found)
