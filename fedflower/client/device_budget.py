@@ -17,7 +17,7 @@ from fedflower.client.state import make_state_folder
 from fedflower.config import Config
 from fedflower.privacy.accounting import Turn, epsilon
 from fedflower.privacy.counts import noised_count
-from fedflower.runs.atomic import write_bytes
+from fedflower.runs.atomic import write_json
 
 NODE_KEYS = ("dp-epsilon", "dp-delta")
 
@@ -103,7 +103,7 @@ class DeviceBudget:
             yield books
 
     def _write(self, books: dict[str, _Entry]) -> None:
-        write_bytes(self.file, _BOOKS.dump_json(books))
+        write_json(self.file, {run: each.model_dump() if each.count else each.turns for run, each in books.items()})
         owner_only.close(self.file)
 
 

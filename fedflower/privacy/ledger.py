@@ -1,6 +1,7 @@
 """The server's record of what a run has spent. It is written before a round's first message, and is no part of a
 checkpoint, so a round that runs twice is paid for twice."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -63,7 +64,7 @@ class Ledger:
         return is_more
 
     def to_json(self) -> bytes:
-        return _STORED.dump_json(self.accounts)
+        return json.dumps({who: each if each.images else each[:2] for who, each in self.accounts.items()}).encode()
 
     def _fits(self, turn: Turn, count: int) -> bool:
         return self.count_epsilon + epsilon({turn: count}, self.config.dp_delta) <= self.config.dp_epsilon

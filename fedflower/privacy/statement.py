@@ -16,7 +16,12 @@ def statement(
 ) -> dict[str, Any]:
     """`dealt` has the rows of the clients that the server dealt any. It may be empty where none has two holders."""
     copies = most_copies(list(dealt.values()))
-    stated = {"level": config.dp_level, "budget": config.dp_epsilon, "delta": config.dp_delta, "clip": config.dp_clip}
+    stated: dict[str, Any] = {
+        "level": config.dp_level,
+        "budget": config.dp_epsilon,
+        "delta": config.dp_delta,
+        "clip": config.dp_clip,
+    }
     stated |= {"accountant": "rdp", "most_copies": copies, **largest_spending(accounts, count_epsilon, config.dp_delta)}
     if config.dp_level == "image" and not count_epsilon:
         stated["exact_counts"] = True

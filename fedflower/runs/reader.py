@@ -107,13 +107,12 @@ class Run:
 
     def unscored(self, name: str = "test_accuracy", server_round: int | None = None) -> list[str]:
         """The sites whose images a score lacks, in that round or else in the last that has the score."""
-        line = next(
-            (e for e in reversed(self.metrics) if e.get(name) is not None and server_round in (None, e["round"])), {}
-        )
+        lines = [line for line in self.metrics if line.get(name) is not None and server_round in (None, line["round"])]
+        line = lines[-1] if lines else {}
         kind = _kind_of(name)
         if line and "unscored" not in line and kind == "test" and self.info.get("data", True) is None:
             # Earlier releases noted only which sites they did score.
-            for scores in filter(None, map(self.scores, ("final", "best"))):
+            for scores in filter(None, (self.scores("final"), self.scores("best"))):
                 if scores.round == line["round"]:
                     return [self.client_name(c) for c in range(self.config.num_clients) if c not in scores.sites]
         return list(line.get("unscored", {}).get(kind, ()))

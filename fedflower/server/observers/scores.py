@@ -38,40 +38,35 @@ class Scores(Observer):
 
     def _scores(self, finished: FinishedRound) -> dict[str, Any]:
         means = self.run.strategy.evaluation.mean_metrics()
-        fields = {name: value for name, value in means.items() if not name.startswith((TEST_TALLY, VALIDATION_TALLY))}
+        fields: dict[str, Any] = {k: v for k, v in means.items() if not k.startswith((TEST_TALLY, VALIDATION_TALLY))}
         finished.validation.update({str(client): each for client, each in self._told(VALIDATION_TALLY).items()})
         if self._scorer:
             test, sites = self._on_the_server(self._scorer, finished)
         else:
             told = self._told(TEST_TALLY)
             test, sites = Tally.joined(told.values()), {c: SiteScore.measured(each) for c, each in told.items()}
-        if unscored := self._unscored(sites):
-            names = self.run.fleet.names
-            fields["unscored"] = {kind: [names[c] or str(c) for c in clients] for kind, clients in unscored.items()}
+        unscored = self._unscored(sites)
+        fields |= {"unscored": unscored} if unscored else {}
         if test.images:
-            finished.scores["final"] = TestScores(
-                finished.number, test, sites, fields.get("unscored", {}).get("test", ())
-            )
+            finished.scores["final"] = TestScores(finished.number, test, sites, unscored.get("test", ()))
             fields |= _test_fields(test) | self._gap(test.loss)
         if (validation := Tally.joined(finished.validation.values())).images:
             names = ("loss", "accuracy", "balanced_accuracy")
             fields |= {f"validation_{name}": getattr(validation, name) for name in names}
         return fields
 
-    def _unscored(self, sites: Collection[int]) -> dict[str, list[int]]:
-        """By the kind of score, the clients whose images it lacks."""
+    def _unscored(self, sites: Collection[int]) -> dict[str, list[str]]:
+        """By the kind of score, the sites whose images it lacks."""
         fleet, evaluation = self.run.fleet, self.run.strategy.evaluation
-        kinds, silent = (
-            fleet.evaluations(evaluation.server_round) if evaluation.asked else [],
-            list(evaluation.failures),
-        )
-        has_own_data = fleet.roster.fingerprints.get
+        kinds = fleet.evaluations(evaluation.server_round) if evaluation.asked else []
+        silent, names = list(evaluation.failures), fleet.names
+        with_own_data = [client for client in silent if fleet.roster.fingerprints.get(client, not self._scorer)]
         lacking = {
             "test": [client for client in evaluation.asked if client not in sites] if "global" in kinds else [],
-            "validation": [c for c in silent if has_own_data(c, not self._scorer)] if "validation" in kinds else [],
+            "validation": with_own_data if "validation" in kinds else [],
             "personalised": silent if "personalised" in kinds else [],
         }
-        return {kind: clients for kind, clients in lacking.items() if clients}
+        return {kind: [names[c] or str(c) for c in clients] for kind, clients in lacking.items() if clients}
 
     def _told(self, prefix: str) -> dict[int, Tally]:
         replies, classes = self.run.strategy.evaluation.metrics, len(self.run.job.classes)
