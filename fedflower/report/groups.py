@@ -22,7 +22,7 @@ from fedflower.topologies import KINDS, Topology
 METHOD, ARM = "method", "arm"
 _WORDING = {"num-clients": "{} clients", "num-server-rounds": "{} rounds", "model": "{}", "fault": "{}"}
 # Methods are tuned one by one, so these keys often differ between them. A table gives what the labels leave out.
-_TUNED_KEYS = keys_where(lambda key: key.owner in ("optimizer", "rule", "strategy", "exchange"))
+_TUNED_KEYS = ("normalization", *keys_where(lambda key: key.owner in ("optimizer", "rule", "strategy", "exchange")))
 
 Item = TypeVar("Item")
 

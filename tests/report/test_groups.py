@@ -45,8 +45,11 @@ def test_labels_name_what_varies(tmp_path):
 def test_a_model_stands_for_its_own_optimizer_unless_that_varies_too(tmp_path):
     runs = [write_run(tmp_path / "a"), write_run(tmp_path / "b", model="vit-small", learning_rate=1e-5)]
     groups = compare_runs(runs).groups
-    assert [group.label for group in groups] == ["FedAvg-2, cnn", "FedAvg-2, vit-small"]
-    assert [row[1:] for row in settings_table(groups).text_rows] == [["0.1"], ["1e-05"]]
+    assert [group.label for group in groups] == ["FedAvg-10, cnn", "FedAvg-10, vit-small"]
+    assert [row[1:] for row in settings_table(groups).text_rows] == [
+        ["dataset", "sgd", "0.1"],
+        ["model", "adamw", "1e-05"],
+    ]
     runs.append(write_run(tmp_path / "c", learning_rate=0.5))
     assert all("learning-rate" in group.label for group in compare_runs(runs).groups)
 
