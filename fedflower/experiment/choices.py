@@ -2,9 +2,10 @@
 
 from fedflower.base.errors import InputError
 from fedflower.config import DEVICE_DATA, Config, parse_ranges
+from fedflower.config.automatic import BATCHNORM_RATES, fine_tunes
 from fedflower.data import load_dataset
 from fedflower.data.owners import with_partition
-from fedflower.models.provenance import provenance_of, seen_size
+from fedflower.models.provenance import has_batchnorm, provenance_of, seen_size
 from fedflower.strategies.registry import part_classes
 
 _LEAST_IMAGES_PER_CLIENT = 10
@@ -19,6 +20,8 @@ def settle(config: Config) -> Config:
         config = config.replace(normalization="model")
     if config.is_auto("optimizer") and config.optimizer != "sgd" and _is_refused(config):
         config = config.replace(optimizer="sgd")
+    if config.is_auto("learning-rate") and fine_tunes(config) and has_batchnorm(config):
+        config = config.replace(optimizer=config.optimizer, learning_rate=BATCHNORM_RATES[config.optimizer])
     return config.pinned()
 
 

@@ -1,5 +1,6 @@
 """The names of models, and what timm says of them. Importing this needs no torch."""
 
+from functools import cache
 from typing import Any
 
 from fedflower.base.errors import InputError, did_you_mean
@@ -17,6 +18,16 @@ def timm_name(name: str) -> str | None:
 def libraries_for(name: str) -> tuple[str, ...]:
     """What building this model will import, beyond torch."""
     return ("timm",) if timm_name(name) else ("torchvision",) if name == "resnet18-gn" else ()
+
+
+@cache
+def timm_has_batchnorm(name: str) -> bool:
+    import timm
+    import torch
+
+    timm_weights(name)  # refuses an unknown name
+    with torch.random.fork_rng(devices=[]):
+        return any(key.endswith("running_mean") for key in timm.create_model(name).state_dict())
 
 
 def timm_weights(name: str) -> Any:

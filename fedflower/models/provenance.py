@@ -1,7 +1,8 @@
-"""What fedflower's weight files say of their training. Importing this needs no torch."""
+"""What a run's first weights say of their training. Importing this needs no torch."""
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.data.dataset import Channels
-from fedflower.models.names import timm_name, timm_weights
+from fedflower.models.names import timm_has_batchnorm, timm_name, timm_weights
 from fedflower.runs.reader import read_json
 
 
@@ -59,6 +60,16 @@ def seen_size(config: Config) -> int:
     if provenance := provenance_of(config):
         return provenance.input_size
     return int(timm_weights(name).input_size[-1]) if (name := timm_name(config.model)) else 0
+
+
+def has_batchnorm(config: Config) -> bool:
+    """Whether the trained weights that a run starts from have running statistics."""
+    if name := timm_name(config.model):
+        return timm_has_batchnorm(name)
+    with suppress(OSError, SafetensorError), safe_open(Path(config.init_weights).expanduser(), "numpy") as opened:
+        names = opened.keys()
+        return any(name.endswith("running_mean") for name in names)
+    return False
 
 
 def _run_beside(file: Path) -> Mapping[str, Any] | None:

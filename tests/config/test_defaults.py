@@ -21,6 +21,8 @@ from fedflower.experiment.choices import settle
 from fedflower.experiment.inputs import Inputs
 from fedflower.runs.reader import load_run
 from fedflower.studies.grid import read_sweep
+from fedflower.studies.modes import comparison_study
+from fedflower.studies.twins import twin_study
 from tests.support import ROOT, in_process
 from tests.support.images import write_images
 
@@ -170,11 +172,12 @@ def test_a_small_folder_gets_as_many_clients_as_it_fills(tmp_path):
         ({}, ("sgd", 0.1, "dataset")),
         ({"dp-level": "image"}, ("sgd", 0.1, "half")),
         ({"optimizer": "adamw"}, ("adamw", 1e-3, "dataset")),
-        ({"model": "resnet18"}, ("adamw", 1e-4, "model")),
+        ({"model": "resnet18"}, ("adamw", 1e-3, "model")),
+        ({"model": "vit-small"}, ("adamw", 2e-5, "model")),
         ({"model": "vit-small", "learning-rate": 3e-5}, ("adamw", 3e-5, "model")),
         ({"model": "vit-small", "learning-rate": 0.03}, ("sgd", 0.03, "model")),
-        ({"model": "vit-small", "momentum": 0.9, "normalization": "half"}, ("sgd", 0.01, "half")),
-        ({"model": "resnet18", "strategy": "scaffold"}, ("sgd", 0.01, "model")),
+        ({"model": "vit-small", "momentum": 0.9, "normalization": "half"}, ("sgd", 0.001, "half")),
+        ({"model": "resnet18", "strategy": "scaffold"}, ("sgd", 0.03, "model")),
         ({"model": "resnet18", "train-only": "head"}, ("sgd", 0.1, "model")),
         ({"model": "resnet18", "pretrained": False}, ("sgd", 0.1, "dataset")),
     ],
@@ -202,6 +205,22 @@ def test_a_stored_run_keeps_the_size_at_which_it_was_cached(tmp_path):
     config = settle(Config.parse({"dataset": write_photos(tmp_path), "model": "resnet18"}))
     info = {"image_size": 128, "input_size": 224, "pixel_range": "auto"}
     assert Inputs.load(config, [np.arange(2)] * 2, info).image_size == 128
+
+
+def test_each_run_of_a_study_chooses_for_itself(sites, tmp_path):
+    (file := tmp_path / "sweep.toml").write_text('[axes]\nmodel = ["cnn", "resnet18"]\nnum-clients = [4, 200]')
+    found = [(run.optimizer, run.deciding_settings()["clients-per-round"]) for run in read_sweep(file).runs.values()]
+    assert found == [("sgd", 4), ("sgd", 20), ("adamw", 4), ("adamw", 20)]
+    runs = comparison_study(Config.parse({"dataset": sites}), ["ring"], 1).runs.values()
+    assert [(run.partition, run.num_clients, run.clients_per_round) for run in runs] == [
+        ("natural", 4, count) for count in (0, 3, 4)
+    ]
+
+
+def test_twin_runs_find_an_image_that_no_client_holds():
+    study = twin_study(Config.parse({"num-clients": 2}), [1.0], [], 1, 1)
+    original, twin = (np.concatenate(Inputs.load(config).rows) for config in study.runs.values())
+    assert len(set(twin.tolist()) - set(original.tolist())) == 1
 
 
 def test_presets_and_their_sweeps_leave_nothing_to_choose():

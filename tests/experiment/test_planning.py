@@ -58,7 +58,8 @@ def test_cohorts_get_one_process_on_each_gpu_and_must_fit_there(two_gpus):
     placements = [planning.place(prepare(strategy="gossip", cohort_size=size)) for size in (0, 1, 10, 100)]
     assert [(each.workers, each.gpu_share) for each in placements] == [(2, 1), (6, 0.3333), (2, 1), (1, 1)]
     with pytest.raises(InputError, match=r"16 GB free on a GPU\. A smaller cohort-size or model would fit"):
-        planning.place(prepare(strategy="gossip", num_clients=10_000, samples_per_client=9, cohort_size=10_000))
+        many = {"num_clients": 10_000, "samples_per_client": 9, "dirichlet_disjoint": False}
+        planning.place(prepare(strategy="gossip", cohort_size=10_000, **many))
 
 
 def test_the_time_counts_pooled_images_and_every_model_that_is_scored(monkeypatch):

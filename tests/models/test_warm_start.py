@@ -14,15 +14,21 @@ from fedflower.models.weights import file_content
 from tests.support import in_process
 from tests.support.experiments import prepare
 from tests.support.images import write_images
+from tests.support.real_flower import finished
 
 BRIEF = {"num-server-rounds": 1, "local-epochs": 1, "report": False}
 
 
 @pytest.fixture(scope="module")
-def first(tmp_path_factory):
+def first(flower, tmp_path_factory):
+    """Through Flower, on a folder per site that no key describes."""
     folder = tmp_path_factory.mktemp("first")
-    photos = write_images(folder / "photos", dict.fromkeys(("cat", "dog", "fox"), 10), 16)
-    return in_process.run(folder / "run", BRIEF | {"dataset": photos, "input-size": 20, "keep-rounds": "1"})
+    photos = write_images(
+        folder / "photos", {f"{site}/{name}": 5 for site in "ab" for name in ("cat", "dog", "fox")}, 16
+    )
+    run = finished(flower.run_all(folder, {"run": BRIEF | {"dataset": photos, "input-size": 20}})["run"])
+    assert run.metrics[0]["client_names"] == ["a", "b"]
+    return run
 
 
 def as_an_earlier_release_wrote(run, folder, name):
