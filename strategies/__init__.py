@@ -4,28 +4,31 @@ They need no torch, and can be used in other Flower apps. Import them as `fedflo
 """
 
 from .aggregators import AGGREGATORS, Aggregator
-from .arrays import Average, Layout, Model, defect, from_record, part_of, to_record, with_part
+from .arrays import Average, Layout, Model, defect, from_record, part_of, to_record, with_part, without_parts
 from .base import RoundStrategy
 from .baselines import Alone, Pooled
 from .codecs import CODECS, Codec, Payload
+from .cost import RoundCost
 from .cyclic import CyclicTransfer
-from .exchange import DROPPED_OUT, Exchange, QuorumError, Traffic, Update
-from .fedavg import FedAvg, sample_size
+from .fedavg import FedAvg
 from .fleet import Fleet, FleetError
 from .gossip import Gossip
 from .gradient_tracking import GradientTracking
-from .messages import ReplyWriter, clients_of, slot_key, starting_model
 from .model_stack import Models
 from .part import Structure
 from .pfedla import PFedLA
 from .push_sum import PushSum
-from .registry import STRATEGIES, build_strategy, strategy_class
+from .registry import STRATEGIES, Parts, build_strategy, strategy_class
+from .result import RoundResult, Traffic, Update
+from .sampling import sample_size
 from .scaffold import Scaffold
 from .server_optimizers import SERVER_OPTIMIZERS, ServerOptimizer
-from .store import DamagedStoreError, ModelFile, ModelStore
-from .traits import RoundCost, Setup, Traits
+from .store import DamagedStoreError, FileStore, ModelFile, Store
+from .traits import Setup, Traits
+from .transport.exchange import DROPPED_OUT, QuorumError
+from .transport.messages import ReplyWriter, clients_of, slot_key, starting_model
+from .transport.windowed_grid import WindowedGrid
 from .turn import Turn
-from .windowed_grid import WindowedGrid
 
 __all__ = [
     "AGGREGATORS",
@@ -39,8 +42,8 @@ __all__ = [
     "Codec",
     "CyclicTransfer",
     "DamagedStoreError",
-    "Exchange",
     "FedAvg",
+    "FileStore",
     "Fleet",
     "FleetError",
     "Gossip",
@@ -48,19 +51,21 @@ __all__ = [
     "Layout",
     "Model",
     "ModelFile",
-    "ModelStore",
     "Models",
     "PFedLA",
+    "Parts",
     "Payload",
     "Pooled",
     "PushSum",
     "QuorumError",
     "ReplyWriter",
     "RoundCost",
+    "RoundResult",
     "RoundStrategy",
     "Scaffold",
     "ServerOptimizer",
     "Setup",
+    "Store",
     "Structure",
     "Traffic",
     "Traits",
@@ -78,4 +83,5 @@ __all__ = [
     "strategy_class",
     "to_record",
     "with_part",
+    "without_parts",
 ]

@@ -38,6 +38,12 @@ def with_part(model: Model, part: str, arrays: Model) -> Model:
     return others | {f"{part}/{name}": array for name, array in arrays.items()}
 
 
+def with_parts(model: Model, parts: dict[str, Model]) -> Model:
+    for part, arrays in parts.items():
+        model = with_part(model, part, arrays)
+    return model
+
+
 def without_parts(model: Model) -> Model:
     return {name: array for name, array in model.items() if "/" not in name} or model
 
@@ -84,6 +90,9 @@ class Layout:
 
     def to_json(self) -> str:
         return json.dumps(self.entries)
+
+    def without_parts(self) -> "Layout":
+        return Layout(tuple(entry for entry in self.entries if "/" not in entry[0]))
 
     def conform(self, model: Model) -> Model:
         """`model` in this order and these types, since numpy's arithmetic often widens them. It copies only to cast."""

@@ -1,11 +1,7 @@
 """The two ends between which federating lies: every client by itself, and all images in one place."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
-
-import numpy as np
-from flwr.app import ArrayRecord, RecordDict
 
 from fedflower.base.errors import InputError
 
@@ -13,16 +9,12 @@ from .aggregators import Mean
 from .arrays import Model
 from .base import RoundStrategy
 from .codecs import NoCompression
-from .exchange import Traffic, Update
 from .fleet import Fleet
-from .messages import pack_mixtures
-from .traits import RoundCost
+from .result import Update
 
 
 class Baseline(RoundStrategy):
     """Its models reach the server only to be stored and scored, which counts as no traffic."""
-
-    config_keys: ClassVar[tuple[str, ...] | None] = ()
 
     @classmethod
     def check(cls, config: Any) -> None:
@@ -31,57 +23,28 @@ class Baseline(RoundStrategy):
                 f"Under strategy = {config.strategy} no models meet. Leave out aggregator and compression."
             )
 
-    def payload_bytes(self, content: RecordDict, slot: int, client: int) -> Counter[int]:
-        return Counter()
-
-    def download_bytes(self, content: RecordDict, slot: int, client: int) -> int:
-        return 0
-
-    def traffic(self) -> Traffic:
-        return Traffic(0, 0, 0, 0, 0)
-
 
 class Alone(Baseline):
     """Each client goes on from its own model. The one that is returned is that of the client with most images."""
 
     name, label = "alone", "Alone"
-    isolated = personalises = exact_on_fast_path = True
+    isolated = personalises = stores_each_client = exact_on_fast_path = True
+    stored_as: ClassVar[Mapping[str, str]] = {"largest_client": "largest_client", "most_examples": "_most_examples"}
 
     def __init__(self, fleet: Fleet | int) -> None:
         super().__init__(fleet)
-        self.largest_client, self._most_examples = 0, 0.0
-
-    def round_cost(self, model_bytes: int) -> RoundCost:
-        clients = self.fleet.num_clients
-        return RoundCost(clients, clients, 0.0, 0.0, clients * model_bytes)
-
-    def adopts(self, server_round: int, arrays: ArrayRecord) -> bool:
-        return server_round == 1
-
-    def model_of(self, client: int) -> Model:
-        return self.store.current.read(self._row_of(client))
-
-    def payload(self, server_round: int, clients: list[int]) -> RecordDict:
-        own_rows = [(np.array([self._row_of(client)]), np.ones(1)) for client in clients]
-        return pack_mixtures(own_rows, self.store.current, self.fleet.shares_disk, shared=True)
+        self.largest_client, self.most_examples = 0, 0.0
 
     def combine(self, server_round: int, updates: Iterator[Update]) -> Model | None:
-        generation = self.store.open_generation(server_round, self.layout)
         for update in updates:
-            generation.write(update.client, update.model)
-            if update.examples > self._most_examples:
-                self.largest_client, self._most_examples = update.client, update.examples
-        self.training.check_quorum()
-        for client in set(range(self.fleet.num_clients)) - set(generation.checksums):
-            generation.write(client, self.model_of(client))
-        self.store.advance(generation)
-        return self.model_of(self.largest_client)
+            self.store.write(update.client, update.model)
+            if update.examples > self.most_examples:
+                self.largest_client, self.most_examples = update.client, update.examples
+        self.store.advance(self.fleet.num_clients)
+        return self.stored_model()
 
-    def restored_model(self, snapshot: dict[str, Any]) -> Model:
-        return self.model_of(self.largest_client)
-
-    def _row_of(self, client: int) -> int:
-        return client if len(self.store.current.checksums) > 1 else 0
+    def stored_model(self) -> Model:
+        return self.store.read(self.largest_client)
 
 
 class Pooled(Baseline):
@@ -98,15 +61,12 @@ class Pooled(Baseline):
                 f"Under strategy = {config.strategy} no client trains by itself. Leave out faulty-clients."
             )
 
-    def round_cost(self, model_bytes: int) -> RoundCost:
-        return RoundCost(1, 1, 0.0, 0.0, model_bytes)
+    @property
+    def clients_in_a_round(self) -> int:
+        return 1
 
     def select(self, server_round: int) -> list[int]:
         return [0]
 
     def combine(self, server_round: int, updates: Iterator[Update]) -> Model | None:
-        model = next((update.model for update in updates), None)
-        self.training.check_quorum()
-        if model is not None:
-            self.store_single(server_round, model)
-        return model
+        return next((update.model for update in updates), None)

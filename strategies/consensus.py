@@ -3,7 +3,7 @@
 import numpy as np
 
 from .arrays import Average, Model, blocks, is_float, squared_distance, without_parts
-from .model_file import has_its_own_file
+from .store.model_file import has_its_own_file
 
 _MOST_WAITING = 16
 

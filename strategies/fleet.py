@@ -9,7 +9,7 @@ from flwr.app import RecordDict
 from flwr.serverapp import Grid
 
 from .arrays import Model
-from .store import ModelStore
+from .store import FileStore, Store
 
 SAMPLING, DROPOUT, HYPERNETWORK = range(3)
 
@@ -48,7 +48,7 @@ class Fleet:
         self.dropout_rate = dropout_rate
         self.evaluate_every = evaluate_every
         self.join_timeout = join_timeout
-        self.store = ModelStore(folder)
+        self.store: Store = FileStore(folder)
         self.hosts: dict[int, int] = {}
 
     def generator(self, purpose: int, *keys: int) -> np.random.Generator:
@@ -88,6 +88,9 @@ class Fleet:
 
     def host_failed(self, cause: str) -> None:
         """Hook: a machine has failed, and not a client's own work. Unless this raises, the client misses its turn."""
+
+    def question_begins(self, question: str) -> None:
+        """Hook: a strategy is about to ask some clients."""
 
     def round_begins(self, server_round: int, clients: Sequence[int]) -> None:
         """Hook: these clients have been selected, and no message has gone out yet."""

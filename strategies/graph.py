@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from .messages import Mixture
+from .transport.messages import Mixture
 
 
 class Graph(Protocol):

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection
 from enum import Enum
 from logging import Logger
 from pathlib import PurePath
@@ -25,10 +24,15 @@ class _CannotStoreError(Exception):
 
 
 class Memory:
-    """Watches `owner` from the moment that it is built. Attributes that never change are left to its constructor."""
+    """Watches `owner` from the moment that it is built. Attributes that never change are left to its constructor.
 
-    def __init__(self, owner: object, ignored: Collection[str] = ()) -> None:
-        self._owner, self._ignored = owner, ignored
+    The owner's `_transient` names what is never stored. Its `stored_as` gives attributes the names that checkpoints
+    know them by, and every built-in attribute that changes has one, so that renaming it loses nothing.
+    """
+
+    def __init__(self, owner: object) -> None:
+        self._owner, self._ignored = owner, getattr(owner, "_transient", ())
+        self._stored_as: dict[str, str] = getattr(owner, "stored_as", {})
         self._constants = {name: value for name, value in self._attributes().items() if _is_constant(value)}
         self._first = {name: _digest(value) for name, value in self._attributes().items()}
 
@@ -41,12 +45,13 @@ class Memory:
             if (digest := _digest(value)) is None:
                 unstored.append(f"`{name}`, a {type(value).__name__}")
             elif digest != self._first.get(name):
-                stored[name] = _encode(value, f"{prefix}.{name}", arrays)
+                stored[self._stored_as.get(name, name)] = _encode(value, f"{prefix}.{name}", arrays)
         return stored, unstored
 
     def load(self, stored: dict[str, Any], arrays: Model) -> None:
-        for name, tree in stored.items():
-            setattr(self._owner, name, _decode(tree, arrays))
+        attributes = {key: name for name, key in self._stored_as.items()}
+        for key, tree in stored.items():
+            setattr(self._owner, attributes.get(key, key), _decode(tree, arrays))
 
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self._owner).items() if name not in self._ignored}

@@ -1,17 +1,23 @@
 """What strategies, aggregators, codecs and server optimizers have in common."""
 
+from abc import ABC
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
+from fedflower.base.errors import InputError
+
+from .hooks import logging_hooks
+
 Span = tuple[str, slice]
 """An array's name, and a slice of the flattened array."""
+
+Kind = TypeVar("Kind", bound=type)
 
 _MUTABLE = (dict, list, set, deque, np.ndarray, np.random.Generator)
 
@@ -39,34 +45,24 @@ class Structure:
         return np.concatenate([self.dormant, np.arange(self.statistics.start, self.statistics.stop)]).astype(np.int64)
 
 
-_under_construction: ContextVar[dict[str, Any] | None] = ContextVar("under_construction", default=None)
-
-
-@contextmanager
-def building(options: str, structure: Structure) -> Iterator[None]:
-    """Parts that are made in here have these from the start, so that their constructors can read them."""
-    token = _under_construction.set({"options": options, "structure": structure})
-    try:
-        yield
-    finally:
-        _under_construction.reset(token)
-
-
-class Part:
+class Part(ABC):  # noqa: B024
     """One replaceable step of a round."""
 
     name: ClassVar[str] = ""
     """What a config calls a built-in part."""
     label: ClassVar[str] = ""
     """Its name in reports; the name of the class unless it says otherwise."""
-    exact_on_fast_path: ClassVar[bool] = False
+    exact_on_fast_path: ClassVar[Any] = False
     """Whether weights that get no gradient stay a multiple of their first values. Each class must say so itself."""
-
     skips_dormant: ClassVar[bool] = False
     """It is exact only because it passes those weights by. They then differ from the stock model's; no output does."""
+    stored_as: ClassVar[Mapping[str, str]] = {}
+    """The names that checkpoints give to attributes. Any other attribute is stored under its own."""
 
-    options: str = ""
-    """The free text of `strategy-options`, `aggregator-options` or `compression-options`."""
+    # `for_run` sets these three.
+    config: Any = None
+    options: Any = ""
+    """The part's `Options` where it declares any, and otherwise the text of its key, such as `strategy-options`."""
     structure = Structure()
 
     def __new__(cls, *arguments: Any, **named: Any) -> Self:
@@ -75,16 +71,15 @@ class Part:
         for name in dir(cls):
             if not name.startswith("__") and isinstance(value := getattr(cls, name, None), _MUTABLE):
                 setattr(part, name, deepcopy(value))
-        vars(part).update(_under_construction.get() or {})
         return part
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, is_for_run: bool = False) -> None:
         # What is true of a parent need not be true of its child, so these are never inherited.
         for attribute, value in (("name", ""), ("label", cls.__name__), ("exact_on_fast_path", False)):
-            if attribute not in vars(cls):
+            if attribute not in vars(cls) and not is_for_run:
                 setattr(cls, attribute, value)
 
-    @classmethod
+    @classmethod  # noqa: B027
     def check(cls, config: Any) -> None:
         """Raise InputError, before any training, where the part cannot work with this config."""
 
@@ -93,3 +88,22 @@ class Configurable(Part):
     @classmethod
     def from_config(cls, config: Any) -> Self:
         return cls()
+
+
+def for_run(kind: Kind, **attributes: Any) -> Kind:
+    """The class with one run's settings as attributes, which its class methods and its constructor can then read."""
+    namespace = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, **logging_hooks(kind)}
+    return type(kind)(kind.__name__, (kind,), namespace | attributes, is_for_run=True)
+
+
+def is_exact_on_fast_path(kind: Any, config: Any) -> bool:
+    """What a part or a local rule claims: True, False, or a class method that tells from the config."""
+    claim = kind.exact_on_fast_path
+    with suppress(TypeError):
+        claim = claim(config) if callable(claim) else claim
+    if not isinstance(claim, bool | np.bool_):
+        raise InputError(
+            f"{kind.__name__}.exact_on_fast_path must be True, False, or a @classmethod that takes the config and "
+            "returns one of these."
+        )
+    return bool(claim)

@@ -7,23 +7,22 @@ Personalized Federated Learning" (Ma et al.).
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from flwr.app import ArrayRecord, RecordDict
+from flwr.app import RecordDict
 
 from fedflower.base.errors import InputError
 
 from .aggregators import Mean
-from .arrays import Average, Layout, Model, to_record
-from .exchange import Update
-from .fedavg import SamplingStrategy
+from .arrays import Average, Model, to_record
 from .fleet import HYPERNETWORK, Fleet
 from .hypernetwork import Hypernetwork
-from .messages import slot_key
 from .part import Span
-from .traits import RoundCost, Setup
+from .result import Update
+from .sampling import SamplingStrategy
+from .traits import Setup
+from .transport.messages import slot_key
 
 _PSI = "pfedla.hypernetwork"
 
@@ -35,7 +34,7 @@ class PFedLA(SamplingStrategy):
     """
 
     name, label = "pfedla", "pFedLA"
-    personalises = exact_on_fast_path = True
+    personalises = stores_each_client = exact_on_fast_path = True
     config_keys = ("fraction-train", "clients-per-round", "pfedla-learning-rate")
     _transient = SamplingStrategy._transient | {"_layers"}
 
@@ -61,35 +60,24 @@ class PFedLA(SamplingStrategy):
         sampling = config.fraction_train, config.clients_per_round
         return cls(setup.fleet, *sampling, config.pfedla_learning_rate, setup.structure.layers)
 
-    def round_cost(self, model_bytes: int) -> RoundCost:
+    def stored_bytes(self, model_bytes: int) -> int:
         clients = self.fleet.num_clients
-        row = model_bytes + 8 * Hypernetwork.size(len(self._layers or ()), clients)
-        return replace(super().round_cost(model_bytes), stored_bytes=clients * row)
+        return clients * (model_bytes + 8 * Hypernetwork.size(len(self._layers or ()), clients))
 
     @property
     def layers(self) -> Sequence[Span]:
-        return self._layers or [(name, slice(None)) for name, dtype, _ in self.layout.entries if "f" in dtype]
-
-    def adopts(self, server_round: int, arrays: ArrayRecord) -> bool:
-        return server_round == 1
+        return self._layers or [(name, slice(None)) for name, dtype, _ in self.loop.layout.entries if "f" in dtype]
 
     def begin(self, model: Model) -> None:
-        self.layout = Layout.of(model)
-        clients, generation = self.fleet.num_clients, None
-        for client in range(clients):
-            network = Hypernetwork.random(len(self.layers), clients, self.fleet.generator(HYPERNETWORK, client))
-            row = {**model, _PSI: network.flat}
-            generation = generation or self.store.open_generation(0, Layout.of(row))
-            generation.write(client, row)
-        assert generation is not None
-        self.store.advance(generation)
+        clients = self.fleet.num_clients
+        generators = (self.fleet.generator(HYPERNETWORK, client) for client in range(clients))
+        self.store.start(model | {_PSI: Hypernetwork.random(len(self.layers), clients, rng).flat} for rng in generators)
 
     def payload(self, server_round: int, clients: list[int]) -> RecordDict:
         models = (to_record(self._personal_model(client)) for client in clients)
         return RecordDict({slot_key("arrays", slot): model for slot, model in enumerate(models)})
 
     def combine(self, server_round: int, updates: Iterator[Update]) -> Model | None:
-        generation = self.store.open_generation(server_round, self.store.current.layout)
         for update in updates:
             sent = self._personal_model(update.client)
             steps = [_part(update.model, span).astype(np.float64) - _part(sent, span) for span in self.layers]
@@ -101,27 +89,21 @@ class PFedLA(SamplingStrategy):
                 ]
             network = self._network(update.client)
             network.ascend(gradient, self.learning_rate)
-            generation.write(update.client, {**update.model, _PSI: network.flat})
-        self.training.check_quorum()
-        for client in sorted(set(range(self.fleet.num_clients)) - set(generation.checksums)):
-            generation.write(client, self.store.current.read(client))
-        self.store.advance(generation)
-        return self._mean()
+            self.store.write(update.client, {**update.model, _PSI: network.flat})
+        self.store.advance(self.fleet.num_clients)
+        return self.stored_model()
 
-    def restored_model(self, snapshot: dict[str, Any]) -> Model:
-        return self._mean()
-
-    def _mean(self) -> Model:
+    def stored_model(self) -> Model:
         average = Average()
         for client in range(self.fleet.num_clients):
             average.add(self._model(client))
         return average.result()
 
     def _model(self, client: int) -> Model:
-        return {name: array for name, array in self.store.current.read(client).items() if name != _PSI}
+        return {name: array for name, array in self.store.read(client).items() if name != _PSI}
 
     def _network(self, client: int) -> Hypernetwork:
-        return Hypernetwork(self.store.current.read(client)[_PSI].copy(), len(self.layers), self.fleet.num_clients)
+        return Hypernetwork(self.store.read(client)[_PSI].copy(), len(self.layers), self.fleet.num_clients)
 
     def _personal_model(self, client: int) -> Model:
         shares = self._network(client).shares(client)

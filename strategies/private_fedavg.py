@@ -15,8 +15,8 @@ from fedflower.base.seeds import secret_generator
 
 from .aggregators import Mean
 from .arrays import Model
-from .exchange import Update
 from .fedavg import FedAvg
+from .result import Update
 from .traits import Setup
 
 
@@ -46,9 +46,6 @@ class PrivateFedAvg(FedAvg):
         strategy.clip = config.dp_clip
         return strategy
 
-    def _clients_in_a_round(self) -> int:
-        return self.sample_size
-
     def select(self, server_round: int) -> list[int]:
         draws = secret_generator().random(self.fleet.num_clients)
         return np.flatnonzero(draws < self.sample_size / self.fleet.num_clients).tolist()
@@ -64,16 +61,14 @@ class PrivateFedAvg(FedAvg):
     def combine(self, server_round: int, updates: Iterator[Update]) -> Model | None:
         if self.noise_multiplier <= 0:
             raise ValueError("noise_multiplier must be above 0")
-        start = self.store.current.read(0)
+        start = self.global_model()
         total = self.clipped_sum((update.model for update in updates), start)
-        self.training.check_quorum()
         total += self.noise_multiplier * self.clip * secret_generator().standard_normal(len(total))
         moved, done = self._trained_weights(start) + total / self.sample_size, 0
         weights = start[self.structure.array].copy()
         for span in self.structure.trained:
             weights[span], done = moved[done : done + span.stop - span.start], done + span.stop - span.start
-        self.store_single(server_round, model := self.next_model(start | {self.structure.array: weights}))
-        return model
+        return self.next_model(start | {self.structure.array: weights})
 
     def _trained_weights(self, model: Model) -> np.ndarray:
         return np.concatenate([model[self.structure.array][span] for span in self.structure.trained], dtype=np.float64)

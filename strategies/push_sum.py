@@ -18,8 +18,8 @@ from .aggregators import Mean
 from .arrays import Model, is_float, without_parts
 from .codecs import NoCompression
 from .gossip import Gossip
-from .messages import Mixture
 from .traits import Setup
+from .transport.messages import Mixture
 from .turn import Turn
 
 MASS = "mass/value"
@@ -92,6 +92,6 @@ class PushSum(Gossip):
         return self._listeners[1]
 
     def _mass(self, client: int) -> float:
-        with self.store.current.block_reader() as read:
+        with self.store.block_reader() as read:
             read(int(client), MASS, 0, mass := np.empty(1))
         return float(mass[0])

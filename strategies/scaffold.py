@@ -5,8 +5,8 @@
 The server's c stays the mean of all c_i. A client sends c plus the change of its c_i, so a codec sees that change.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from fedflower.base.errors import InputError
 
 from .aggregators import Mean
 from .arrays import Model, float_zeros, part_of, with_part
-from .exchange import Update
 from .fedavg import FedAvg
+from .result import Update
 from .turn import Turn, require_plain_sgd
 
 CONTROL = "control"
@@ -42,6 +42,7 @@ class Scaffold(FedAvg):
     exact_on_fast_path = True
     client_turn = ScaffoldTurn
     config_keys = tuple(key for key in FedAvg.config_keys or () if key != "weighting")
+    stored_as: ClassVar[Mapping[str, str]] = {"without_images": "without_images"}
     _transient = FedAvg._transient | {"_trained", "_empty"}
 
     without_images: frozenset[int] = frozenset()
@@ -72,6 +73,6 @@ class Scaffold(FedAvg):
         self.without_images, sent = frozenset(self._empty), part_of(aggregate, CONTROL)
         controls = {
             name: np.asarray((before * control + len(self._trained) * (sent[name] - control)) / now)
-            for name, control in part_of(self.store.current.read(0), CONTROL).items()
+            for name, control in part_of(self.global_model(), CONTROL).items()
         }
         return with_part(super().next_model(aggregate), CONTROL, controls)

@@ -6,7 +6,8 @@ of the same name: the second moment starts at 0, and FedAdam corrects its bias.
 """
 
 import math
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class ServerOptimizer(Configurable):
     name, label = "none", ""
     exact_on_fast_path = True
     usual_learning_rate = 1.0
+    stored_as: ClassVar[Mapping[str, str]] = {"first": "first", "second": "second", "steps": "steps"}
 
     def __init__(
         self, learning_rate: float = 0.0, momentum: float = 0.9, beta2: float = 0.99, tau: float = 1e-3
@@ -36,14 +38,14 @@ class ServerOptimizer(Configurable):
 
     @property
     def is_idle(self) -> bool:
-        return type(self) is ServerOptimizer and self.learning_rate == 1
+        return self.name == ServerOptimizer.name and self.learning_rate == 1
 
     def direction(self, name: str, change: np.ndarray) -> np.ndarray:
         """Where the array `name` moves, before the learning rate, when the aggregate differs from it by `change`."""
         return change
 
     def plain_positions(self, name: str) -> np.ndarray | slice:
-        """Those that simply take the aggregate's values."""
+        """The positions that simply take the aggregate's values."""
         return self.structure.statistics_in(name)
 
     def step(self, current: Model, aggregate: Model) -> Model:

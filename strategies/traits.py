@@ -20,10 +20,12 @@ class Traits:
     sequential: bool = False
     personalises: bool = False
     config_keys: tuple[str, ...] | None = ()
-    """None where any of the keys that strategies own may be read."""
+    """It is None where any of the keys that strategies own may be read."""
     directed: bool = False
     isolated: bool = False
     pools_data: bool = False
+    has_own_rule: bool = False
+    """The strategy brings a local rule."""
 
     def reads(self, key: Any) -> bool:
         return key.owner == "strategy" if self.config_keys is None else key.name in self.config_keys
@@ -46,18 +48,3 @@ class Setup:
     fleet: Fleet
     topology: "Graph | None"
     structure: Structure
-
-
-@dataclass(frozen=True)
-class RoundCost:
-    """What one round needs, before any compression."""
-
-    clients: int
-    clients_at_once: int
-    models_received: float
-    """By a client that takes part, on average."""
-    traffic_bytes: float
-    """Each transfer once."""
-    stored_bytes: int
-    """On the server's disk."""
-    most_models_received: int = 1

@@ -1,14 +1,15 @@
 """A strategy's code on the client."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from fedflower.base.errors import InputError
 
 from .arrays import Model
-from .mailbox import Mailbox
-from .messages import clients_of
 from .model_stack import Models
 from .part import Structure
+from .transport.mailbox import Mailbox
+from .transport.messages import clients_of
 
 
 class Turn:
@@ -21,17 +22,25 @@ class Turn:
 
     stored_models: ClassVar[float] = 0
     """How many models' worth a client keeps in `state`, for `fedflower plan`."""
+    sends_parts: ClassVar[bool] = True
+    """False where the further parts only travel to the client."""
+    options: Any = ""
+    """The strategy's."""
 
-    def __init__(self, mailbox: Mailbox, state: Model, config: Any, structure: Structure) -> None:
+    def __init__(
+        self, mailbox: Mailbox, state: Model, config: Any, structure: Structure, loss_of: Callable[[Model], float]
+    ) -> None:
         self.state, self.config, self.structure = state, config, structure
-        self.options: str = config.strategy_options
         self.client = clients_of(mailbox.content)[mailbox.slot]
         self.server_round: int = mailbox.content.config_records["config"]["server-round"]  # type: ignore[assignment]
         self.content = mailbox.content
         self.metrics: dict[str, float] = {}
-        """Numbers to log. metrics.jsonl gets their means over the clients."""
-        self._mailbox = mailbox
+        """Numbers for the server. An Update has them, and metrics.jsonl gets their means over the clients."""
+        self._mailbox, self._loss_of = mailbox, loss_of
         self._received: Model | None = None
+
+    def __init_subclass__(cls, is_for_run: bool = False) -> None:
+        super().__init_subclass__()
 
     @property
     def received(self) -> Model:
@@ -43,6 +52,16 @@ class Turn:
     def neighbours(self) -> Models:
         """The models before they are aggregated. Until a round has finished there is one, which all clients share."""
         return self._mailbox.neighbours().merged()
+
+    def loss_of(self, model: Model) -> float:
+        """The model's mean cross-entropy on the client's training images, without augmentation; 0 if it has none."""
+        return self._loss_of(model)
+
+    def answer(self, question: str) -> Mapping[str, Any]:
+        """Numbers or arrays for the strategy's `ask`. No change of `state` is kept."""
+        if question != "loss":
+            raise InputError(f"it has no answer to {question!r}. Give the strategy a `client_turn` with `answer`")
+        return {"loss": self.loss_of(self.received)}
 
     def start(self) -> Model:
         """The model to train from. Its further parts go back as they are, unless `finish` replaces them."""

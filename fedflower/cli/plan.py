@@ -36,9 +36,9 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
     loaded = inputs.config
     experiment = planning.on_its_device(inputs)
     folder, rounds = Path(loaded.output_dir or "runs").expanduser().resolve(), loaded.num_server_rounds
-    placement, traffic = planning.place(experiment), planning.traffic_bytes(experiment)
+    placement, traffic = planning.place(experiment), experiment.cost.traffic_bytes
     seconds = planning.Speed.trial(experiment).run_seconds(experiment, placement)
-    per_client = 2 * planning.models_received(experiment) * experiment.model_bytes
+    per_client = 2 * experiment.cost.models_received * experiment.model_bytes
     rows = {
         "Model": f"{loaded.model}, {in_bytes(experiment.model_bytes)} on the wire",
         "Workers": f"{placement.workers}" + (f", on {placement.gpus} GPUs" if placement.gpus else ", on the CPU"),

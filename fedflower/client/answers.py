@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 def answer(kind: str, content: RecordDict, node_config: UserConfig, stays_warm: bool = False) -> RecordDict:
     if kind == MessageType.TRAIN:
         return _client(node_config).train(content)
+    if kind == MessageType.EVALUATE and "question" in content["config"]:
+        return _client(node_config).answer_question(content)
     if kind == MessageType.EVALUATE:
         return _client(node_config).evaluate(content)
     if "classify" in content["config"]:

@@ -15,7 +15,7 @@ from flwr.app import ConfigRecord, MetricRecord, RecordDict, UserConfig
 from fedflower.base.errors import InputError
 from fedflower.client.causes import cause_of, is_simulated
 from fedflower.client.deadline import DeadlineExceeded, deadline
-from fedflower.client.equipment import Equipment
+from fedflower.client.loaded_run import LoadedRun
 from fedflower.client.visit import StorageError, Visit
 from fedflower.experiment.cohort_trial import choose_cohort
 from fedflower.experiment.worker import Task
@@ -35,7 +35,7 @@ class Client:
     def __init__(self, node_config: UserConfig) -> None:
         self.node_config = node_config
         self._job_text = ""
-        self._equipment: Equipment | None = None
+        self._loaded_run: LoadedRun | None = None
         self._has_lost_its_gpu = False
 
     def train(self, content: RecordDict) -> RecordDict:
@@ -45,11 +45,11 @@ class Client:
         handed_on: Model | None = None
         for cohort in (slots[start : start + size] for start in slots[::size]):
             with self._sparing_the_others(reply, cohort), deadline(job.config.client_timeout * len(cohort)):
-                equipment, began = self._equipped(job), time.perf_counter()
-                equipment.worker.cohort_size = size
-                tasks = self._tasks(equipment, content, cohort, reply, handed_on)
+                run, began = self._load(job), time.perf_counter()
+                run.worker.cohort_size = size
+                tasks = self._tasks(run, content, cohort, reply, handed_on)
                 mixing = (time.perf_counter() - began) / len(cohort)
-                for visit, trained in zip(tasks, equipment.worker.train_cohort(list(tasks.values())), strict=True):
+                for visit, trained in zip(tasks, run.worker.train_cohort(list(tasks.values())), strict=True):
                     with self._sparing_the_others(reply, [visit.slot], Exception):
                         sent = visit.finish(trained, reply.content)
                         if is_chain and np.isfinite(trained.metrics.get("train_loss", 0)):
@@ -61,7 +61,7 @@ class Client:
         return reply.content
 
     def try_cohorts(self, content: RecordDict) -> RecordDict:
-        question, worker = content.config_records["config"], self._equipped(self._job(content)).worker
+        question, worker = content.config_records["config"], self._load(self._job(content)).worker
         free_bytes = free_memory(worker.network.device) * cast(float, question["gpu-share"])
         with self._watching_the_gpu():
             choice = choose_cohort(worker, cast(int, question["clients-per-worker"]), free_bytes)
@@ -69,10 +69,10 @@ class Client:
 
     def classify(self, content: RecordDict) -> RecordDict:
         """The server's own scoring, where the workers have the GPUs. A device tells nothing of single images."""
-        question, equipment = content.config_records["config"], self._equipped(self._job(content))
-        if equipment.worker.has_own_data or question["fingerprint"] != equipment.fingerprint:
+        question, run = content.config_records["config"], self._load(self._job(content))
+        if run.worker.has_own_data or question["fingerprint"] != run.fingerprint:
             raise InputError("its data differs from the server's")
-        worker, rows = equipment.worker, np.frombuffer(cast(bytes, question["rows"]), "<i8")
+        worker, rows = run.worker, np.frombuffer(cast(bytes, question["rows"]), "<i8")
         split = worker.dataset.test if question["classify"] == "test" else worker.dataset.train
         assert split is not None
         with self._watching_the_gpu():
@@ -80,20 +80,30 @@ class Client:
             loss_sum, classes = classify(worker.network, worker.data(split, rows))
         return RecordDict({"config": ConfigRecord({"loss-sum": loss_sum, "classes": classes.astype("<i8").tobytes()})})
 
+    def answer_question(self, content: RecordDict) -> RecordDict:
+        reply, job = ReplyWriter(content), self._job(content)
+        question = str(content.config_records["config"]["question"])
+        for slot in range(len(clients_of(content))):
+            with self._sparing_the_others(reply, [slot]), deadline(job.config.client_timeout):
+                if job.config.dp_level != "none":
+                    raise InputError("In a private run, a client answers no question.")
+                reply.add_answer(slot, Visit(self._load(job), content, slot, self.node_config).answer(question))
+        return reply.content
+
     def evaluate(self, content: RecordDict) -> RecordDict:
         reply, job = ReplyWriter(content), self._job(content)
         scores = cast(list[str], content.config_records["config"]["scores"])
         for slot in range(len(clients_of(content))):
             with self._sparing_the_others(reply, [slot]), deadline(job.config.client_timeout):
-                equipment, metrics = self._equipped(job), {"num-examples": 0.0}
-                visit, worker = Visit(equipment, content, slot, self.node_config), equipment.worker
+                run, metrics = self._load(job), {"num-examples": 0.0}
+                visit, worker = Visit(run, content, slot, self.node_config), run.worker
                 if {"global", "validation"} & set(scores):
                     shared = content.array_records.get("global")
                     worker.network.load(starting_model(content, slot) if shared is None else from_record(shared))
                 if "global" in scores and (test := worker.dataset.test):
                     metrics |= tally(worker.network, worker.data(test, worker.test_rows)).to_metrics(TEST_TALLY)
                     metrics["num-examples"] = len(worker.test_rows)
-                if "validation" in scores and len(rows := equipment.own_validation_rows):
+                if "validation" in scores and len(rows := run.own_validation_rows):
                     data = worker.data(worker.dataset.train, rows)
                     metrics |= tally(worker.network, data).to_metrics(VALIDATION_TALLY)
                 if "personalised" in scores:
@@ -107,21 +117,21 @@ class Client:
             # Its last reply gave the cause. Ray starts a new worker for this message, and a device a new trainer.
             os._exit(1)
         if (text := str(content.config_records["config"]["job"])) != self._job_text:
-            self._parsed, self._job_text, self._equipment = Job.model_validate_json(text), text, None
+            self._parsed, self._job_text, self._loaded_run = Job.model_validate_json(text), text, None
         return self._parsed
 
-    def _equipped(self, job: Job) -> Equipment:
-        self._equipment = self._equipment or Equipment(job, self.node_config)
-        return self._equipment
+    def _load(self, job: Job) -> LoadedRun:
+        self._loaded_run = self._loaded_run or LoadedRun(job, self.node_config)
+        return self._loaded_run
 
     def _tasks(
-        self, equipment: Equipment, content: RecordDict, slots: range, reply: ReplyWriter, handed_on: Model | None
+        self, run: LoadedRun, content: RecordDict, slots: range, reply: ReplyWriter, handed_on: Model | None
     ) -> dict[Visit, Task]:
         """Of the clients that can start."""
-        tasks, mixed = {}, equipment.mixed_on_the_gpu(content, slots)
+        tasks, mixed = {}, run.mixed_on_the_gpu(content, slots)
         for slot in slots:
             with self._sparing_the_others(reply, [slot], Exception):
-                visit = Visit(equipment, content, slot, self.node_config, mixed.get(slot, handed_on))
+                visit = Visit(run, content, slot, self.node_config, mixed.get(slot, handed_on))
                 visit.pay_for(task := visit.task())
                 tasks[visit] = task
         return tasks

@@ -1,9 +1,10 @@
 """One client in one message: its state, what it received, its task for the worker, and what it sends."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import RecordDict, UserConfig
@@ -11,15 +12,15 @@ from flwr.app import RecordDict, UserConfig
 from fedflower.base.errors import InputError
 from fedflower.base.seeds import generator
 from fedflower.client.causes import TellableError
-from fedflower.client.equipment import Equipment
+from fedflower.client.loaded_run import LoadedRun
 from fedflower.client.state import state_folder
 from fedflower.experiment.worker import Task, Trained
 from fedflower.privacy import accounting
 from fedflower.protocol.messages import COUNT, NOISE, STATE, TASK, TURNS_PAID
 from fedflower.runs.client_states import ClientStates
-from fedflower.strategies import Model, Turn, clients_of, from_record, part_of, slot_key, to_record, with_part
-from fedflower.strategies.messages import Encoded
-from fedflower.strategies.registry import open_mailbox
+from fedflower.strategies import Model, clients_of, from_record, part_of, slot_key, to_record, with_part
+from fedflower.strategies.arrays import without_parts
+from fedflower.strategies.transport.messages import Encoded
 
 # These parts of a client's state are the strategy's. The rest is the local rule's.
 _TURN, _MAILBOX = "strategy/turn", "strategy/mailbox"
@@ -40,42 +41,38 @@ class StorageError(Exception):
 class Visit:
     def __init__(
         self,
-        equipment: Equipment,
+        run: LoadedRun,
         content: RecordDict,
         slot: int,
         node_config: UserConfig,
         handed_on: Model | None = None,
     ) -> None:
-        self.equipment, self.content, self.slot = equipment, content, slot
+        self.run, self.content, self.slot = run, content, slot
         self.client = clients_of(content)[slot]
         self.server_round = cast(int, content.config_records["config"]["server-round"])
         self.has_state = 0
         self._instructions = content.config_records[slot_key(TASK, slot)]
-        if self._instructions["fingerprint"] != equipment.fingerprint:
+        if self._instructions["fingerprint"] != run.fingerprint:
             raise InputError("its data differs from the data that the run began with")
         shared = self._instructions.get("state-folder")
-        self._states = ClientStates(Path(str(shared)) if shared else state_folder(node_config, equipment.job.run_id))
+        self._states = ClientStates(Path(str(shared)) if shared else state_folder(node_config, run.job.run_id))
         self._state_travels = slot_key(STATE, slot) in content  # as on a Ray cluster
         self._handed_on = handed_on
 
+    def answer(self, question: str) -> Mapping[str, Any]:
+        self._open(self._load_state())
+        return self.turn.answer(question)
+
     def task(self) -> Task:
-        equipment, state = self.equipment, self._load_state()
-        config, structure = equipment.job.config, equipment.structure
-        self._mailbox = open_mailbox(config, structure, self.content, self.slot, part_of(state, _MAILBOX))
-        self._mailbox.cache, self._mailbox.handed_on = equipment.sums, self._handed_on
-        self.turn = equipment.turn(self._mailbox, part_of(state, _TURN), config, structure)
-        self._start = equipment.job.layout.conform(self.turn.start())
-        if "rows" in self._instructions:
-            rows = np.frombuffer(cast(bytes, self._instructions["rows"]), "<i8")
-        else:
-            rows = equipment.own_rows
+        self._open(state := self._load_state())
+        self._start, rows = self.run.job.layout.conform(self.turn.start()), self._rows
         rule_state = with_part(with_part(state, _TURN, {}), _MAILBOX, {})
         noise, count = cast(float, self._instructions.get(NOISE, 0.0)), cast(int, self._instructions.get(COUNT, 0))
         return Task(self.client, self.server_round, rows, self._start, rule_state, self.turn.correction(), noise, count)
 
     def pay_for(self, task: Task) -> None:
         """A device enters a private turn in its own books before it trains, so that a repeated message counts too."""
-        job, budget = self.equipment.job, self.equipment.budget
+        job, budget = self.run.job, self.run.budget
         if job.count_epsilon and not task.count:
             raise budget.refusal() if budget and budget.epsilon else TellableError("the server lacks its noised count")
         if budget and job.config.dp_level == "image":
@@ -84,18 +81,32 @@ class Visit:
 
     def finish(self, trained: Trained, reply: RecordDict) -> Model | Encoded:
         """Stores the client's state, and returns what it sends."""
-        model = self._start | trained.model
-        if type(self.turn).finish is not Turn.finish:
+        model, job = self._start | trained.model, self.run.job
+        if job.has_own_turn:
             # The worker's next client overwrites the trained weights, and the turn may keep them.
-            model = {name: array.copy() for name, array in model.items()}
-            model = self.equipment.job.layout.conform(self.turn.finish(model, trained.rate_sum))
-        rng = generator(self.equipment.job.config.seed, "codec", self.server_round, self.client)
+            model = self.turn.finish({name: array.copy() for name, array in model.items()}, trained.rate_sum)
+            layout = job.layout if self.turn.sends_parts else job.layout.without_parts()
+            model = layout.conform(model if self.turn.sends_parts else without_parts(model))
+        rng = generator(job.config.seed, "codec", self.server_round, self.client)
         sent = self._mailbox.send(model, rng)
         state = with_part(with_part(trained.state, _TURN, self.turn.state), _MAILBOX, self._mailbox.state)
         if state:
             self._store_state({name: np.asarray(array) for name, array in state.items()}, reply)
         self.has_state = int(bool(state))
         return sent
+
+    def _open(self, state: Model) -> None:
+        run = self.run
+        self._mailbox = run.parts.mailbox(self.content, self.slot, part_of(state, _MAILBOX))
+        self._mailbox.cache, self._mailbox.handed_on = run.sums, self._handed_on
+        loss_of = partial(run.worker.loss_of, self.client, self._rows)
+        self.turn = run.turn(self._mailbox, part_of(state, _TURN), run.job.config, run.structure, loss_of)
+
+    @property
+    def _rows(self) -> np.ndarray:
+        if "rows" in self._instructions:
+            return np.frombuffer(cast(bytes, self._instructions["rows"]), "<i8")
+        return self.run.own_rows
 
     def _load_state(self) -> Model:
         if self._state_travels:

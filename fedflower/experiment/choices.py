@@ -6,7 +6,7 @@ from fedflower.config.automatic import BATCHNORM_RATES, fine_tunes
 from fedflower.data import load_dataset
 from fedflower.data.owners import with_partition
 from fedflower.models.provenance import has_batchnorm, provenance_of, seen_size
-from fedflower.strategies.registry import part_classes
+from fedflower.strategies import Parts
 
 _LEAST_IMAGES_PER_CLIENT = 10
 
@@ -81,8 +81,7 @@ def _clients(config: Config) -> int:
 def _is_refused(config: Config) -> bool:
     """Some methods, such as SCAFFOLD, hold for plain SGD only."""
     try:
-        for part in part_classes(config):
-            part.check(config)
+        Parts(config).check()
     except InputError:
         return True
     return False

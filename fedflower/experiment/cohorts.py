@@ -6,7 +6,7 @@ from torch import Tensor
 from fedflower.config import Config
 from fedflower.models.network import Network
 from fedflower.models.stacked import why_not_stackable
-from fedflower.rules import rule_class
+from fedflower.rules import rule_of
 from fedflower.strategies import Traits
 
 _ROWS_PER_CLIENT = 10  # weights, gradients in pieces and whole, moments, and what a rule keeps
@@ -22,8 +22,9 @@ def why_one_at_a_time(config: Config, network: Network, traits: Traits) -> str:
         return "dp-level = image clips the gradient of each image by itself"
     if config.train_only != "all":
         return f"train-only = {config.train_only} leaves weights frozen"
-    if not rule_class(config.local_rule).trains_cohorts:
-        return f"local-rule = {config.local_rule} has no step for a cohort"
+    if not (rule := rule_of(config, traits)).trains_cohorts:
+        name = rule.__name__ if traits.has_own_rule else f"local-rule = {config.local_rule}"
+        return f"{name} has no step for a cohort"
     return why_not_stackable(network)
 
 

@@ -9,11 +9,8 @@ import numpy as np
 from fedflower.base.seeds import generator
 from fedflower.clock.rounds import Clock, Transfers
 from fedflower.experiment.preparation import Experiment
-from fedflower.experiment.worker import structure_of
 from fedflower.strategies import STRATEGIES, Fleet
 from fedflower.strategies.arrays import model_bytes
-from fedflower.strategies.codecs.base import Compressor
-from fedflower.strategies.registry import build_codec
 
 
 class Forecast:
@@ -53,9 +50,10 @@ class Forecast:
 
     @cached_property
     def _upload_bytes(self) -> int:
-        experiment = self.experiment
-        if not experiment.is_compressed:
-            return experiment.model_bytes
+        compressor, layout = self._strategy.loop.compressor, self.experiment.layout
+        layout = layout if self._strategy.client_turn.sends_parts else layout.without_parts()
+        if compressor is None:
+            return layout.nbytes
         rng = generator(0, "forecast")
-        change = {name: rng.standard_normal(shape).astype(dtype) for name, dtype, shape in experiment.layout.entries}
-        return model_bytes(Compressor(build_codec(self.config, structure_of(experiment.network))).encode(change, rng))
+        change = {name: rng.standard_normal(shape).astype(dtype) for name, dtype, shape in layout.entries}
+        return model_bytes(compressor.encode(change, rng))

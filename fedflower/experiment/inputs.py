@@ -18,7 +18,7 @@ from fedflower.experiment.choices import as_the_model_sees, settle
 from fedflower.experiment.graphs import match_graph_to_names, topology_of, with_embedded_topology
 from fedflower.models.normalization import normalization_notes, published_normalization
 from fedflower.privacy.refusals import check_scaling
-from fedflower.strategies.registry import aggregator_class
+from fedflower.strategies import Parts
 from fedflower.topologies import Topology
 
 DEVICE_IMAGE_SIZE = 32
@@ -149,7 +149,7 @@ def _check_aggregator(config: Config, topology: Topology | None, clients_with_im
         cause = f"a round brings only {fewest}. Let more clients take part"
     else:
         return
-    aggregator_class(config.aggregator).check_count(config, fewest, cause)
+    Parts(config).aggregator.check_count(config, fewest, cause)
 
 
 def _substitute_one_image(config: Config, dataset: Dataset, rows: list[np.ndarray], held: Sequence[np.ndarray]) -> None:

@@ -142,16 +142,6 @@ def free_disk(folder: Path) -> int:
     return shutil.disk_usage(next(place for place in (folder, *folder.resolve().parents) if place.exists())).free
 
 
-def models_received(experiment: Experiment) -> float:
-    """By a client that takes part, per round, on average."""
-    return experiment.cost.models_received
-
-
-def traffic_bytes(experiment: Experiment) -> float:
-    """What the algorithm moves in a round without compression, each transfer once."""
-    return experiment.cost.traffic_bytes
-
-
 @dataclass(frozen=True)
 class Speed:
     seconds_per_trained_image: float
@@ -198,7 +188,7 @@ class Speed:
         images = config.local_epochs * sizes.mean()
         if config.local_steps:
             images = config.local_steps * np.minimum(sizes, config.batch_size).mean()
-        copies = (8 + models_received(experiment)) * experiment.model_bytes + 8 * experiment.state_bytes
+        copies = (8 + experiment.cost.models_received) * experiment.model_bytes + 8 * experiment.state_bytes
         per_client = images * self.seconds_per_trained_image + copies / _COPY_BYTES_PER_SECOND
         test = min(len(inputs.dataset.test or ()), config.eval_samples or math.inf)
         validation = sum(map(len, inputs.validation))

@@ -18,9 +18,10 @@ from fedflower.models.network import Network, fast_path_agrees
 from fedflower.models.provenance import Provenance, Scaling
 from fedflower.models.weights import file_content, initial_model_and_notes
 from fedflower.privacy.refusals import check_settings
-from fedflower.rules import LocalRule, rule_class
-from fedflower.strategies import Fleet, Layout, Model, RoundCost, RoundStrategy, Setup, build_strategy
-from fedflower.strategies.registry import part_classes
+from fedflower.rules import LocalRule, rule_of
+from fedflower.strategies import Fleet, Layout, Model, Parts, RoundCost, RoundStrategy, Setup, build_strategy
+from fedflower.strategies.arrays import with_parts
+from fedflower.strategies.part import is_exact_on_fast_path
 from fedflower.training.optimizer import fresh_moments
 from fedflower.training.trainer import freeze_untrained, trains_batchnorm
 
@@ -44,9 +45,9 @@ class Experiment:
     ) -> "Experiment":
         """`stored` is a resumed run's first state dict, and whether it uses the fast path."""
         config = inputs.config
-        rule, parts = rule_class(config.local_rule), part_classes(config)
-        for part in parts:
-            part.check(config)
+        rule, parts = rule_of(config), Parts(config)
+        parts.check()
+        rule_is_exact, *parts_are_exact = (is_exact_on_fast_path(kind, config) for kind in (rule, *parts.classes))
         if len(classes) < 2:
             raise InputError(f"dataset = {config.dataset!r} has only the class {classes[0]!r}. Give it at least two.")
         if config.tensorboard and importlib.util.find_spec("tensorboard") is None:
@@ -64,11 +65,11 @@ class Experiment:
             module, notes = initial_model_and_notes(config, architecture, classes)
             state = {key: value.contiguous().clone() for key, value in module.state_dict().items()}
             # The fast path's layers cannot give a gradient per image.
-            fast = config.fast_path and rule.exact_on_fast_path(config) and config.dp_level != "image"
+            fast = config.fast_path and rule_is_exact and config.dp_level != "image"
             fast = fast and (config.model in BUILT_IN or fast_path_agrees(module, architecture))
         network = Network(module, architecture, fast, device, config.precision)
         # Without dormant weights, the fast path is exact whatever a part does to the numbers.
-        if not stored and structure_of(network).dormant and not all(part.exact_on_fast_path for part in parts):
+        if not stored and structure_of(network).dormant and not all(parts_are_exact):
             network = Network(architecture.with_state(state), architecture, False, device, config.precision)
         freeze_untrained(config, network)
         check_settings(config, trains_batchnorm(config, network), rule.private and rule.loss is LocalRule.loss)
@@ -109,7 +110,7 @@ class Experiment:
 
     @cached_property
     def rule(self) -> type[LocalRule]:
-        return rule_class(self.config.local_rule)
+        return rule_of(self.config)
 
     def build_strategy(self, fleet: Fleet) -> RoundStrategy:
         try:
@@ -117,7 +118,7 @@ class Experiment:
         except InputError:
             raise
         except Exception as error:
-            parts = ", ".join(part.label for part in part_classes(self.config))
+            parts = ", ".join(part.label for part in Parts(self.config).classes)
             raise InputError(
                 f"Building the strategy, the aggregator and the codec ({parts}) raised {error!r}. "
                 "A class whose constructor takes other arguments than its parent's needs its own `from_config`."
@@ -125,12 +126,12 @@ class Experiment:
 
     @cached_property
     def layout(self) -> Layout:
-        """Of a whole message: the model, and the strategy's further parts."""
-        return Layout.of(self._trial_strategy.with_further_parts(self.first_model))
+        """The arrays of a whole message: the model, and the strategy's further parts."""
+        return Layout.of(with_parts(self.first_model, self._trial_strategy.further_parts(self.first_model)))
 
     @cached_property
     def cost(self) -> RoundCost:
-        return self._trial_strategy.round_cost(self.model_bytes)
+        return RoundCost.of(self._trial_strategy, self.model_bytes)
 
     @cached_property
     def _trial_strategy(self) -> RoundStrategy:
@@ -142,7 +143,7 @@ class Experiment:
 
     @property
     def is_compressed(self) -> bool:
-        return self._trial_strategy.is_compressed
+        return self._trial_strategy.loop.compressor is not None
 
     @property
     def state_bytes(self) -> int:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from fedflower.base.errors import InputError
-from fedflower.base.plugins import is_plugin
 from fedflower.config import Config
 from fedflower.data import Dataset, Split
 from fedflower.data.batches import Preprocessor
@@ -19,7 +18,7 @@ from fedflower.experiment.cohorts import why_one_at_a_time
 from fedflower.experiment.simulated_faults import spoilt, wrong_labels
 from fedflower.models.network import Network, as_tensor
 from fedflower.models.stacked import StackedNetwork
-from fedflower.rules import LocalRule, rule_class
+from fedflower.rules import LocalRule, rule_of
 from fedflower.strategies import Model, Structure, Traits
 from fedflower.training.client_data import ClientData
 from fedflower.training.cohort import CohortTrainer, steps_of
@@ -71,8 +70,8 @@ class Worker:
         self._scored_rows = np.arange(len(dataset.test or ())) if scored_rows is None else scored_rows
         freeze_untrained(config, network)
         self._sequential = (traits or config.traits).sequential
-        self._rule_class = rule_class(self.config.local_rule)
-        network.skip_autograd(not is_plugin(config.local_rule))
+        self._rule_class = rule_of(config, traits)
+        network.skip_autograd(self._rule_class.is_built_in)
         self._preprocess = Preprocessor(mean, std, network.architecture.input_size, config.augment, network.dtype)
         wants_cohorts = config.cohort_size > 1 and not why_one_at_a_time(config, network, traits or config.traits)
         self.cohort_size = config.cohort_size if wants_cohorts else 1
@@ -193,6 +192,13 @@ class Worker:
         rule.personalise()
         return {"personalised_accuracy": score(self.network, self.data(test, rows))[1]}
 
+    def loss_of(self, client: int, rows: np.ndarray, model: Model) -> float:
+        """The model's mean cross-entropy on a client's training images, and 0 where it has none."""
+        if self.config.dp_level != "none":
+            raise InputError("No noise protects a loss, so this method cannot run privately.")
+        self.network.load(model)
+        return score(self.network, self._training_data(client, rows))[0] if len(rows) else 0.0
+
     def score_test(self, threads: int = 1) -> tuple[float, float]:
         """Loss and accuracy of the weights that the network now holds."""
         assert self.dataset.test is not None
@@ -220,11 +226,14 @@ class Worker:
         state = {name: self._on_device(array) for name, array in task.state.items()}
         return self._rule_class(self._trainer(task, state))
 
-    def _trainer(self, task: Task, state: dict[str, Tensor]) -> Trainer:
+    def _training_data(self, client: int, rows: np.ndarray) -> ClientData:
         split = self.dataset.train
-        if self.config.fault_of(task.client) == "wrong-labels":
+        if self.config.fault_of(client) == "wrong-labels":
             split = replace(split, labels=wrong_labels(split.labels, len(self.dataset.classes)))
-        data = self.data(split, task.rows)
+        return self.data(split, rows)
+
+    def _trainer(self, task: Task, state: dict[str, Tensor]) -> Trainer:
+        data = self._training_data(task.client, task.rows)
         arguments = self.config, self.network, data, task.client, task.server_round, state, self._sequential
         if self.config.dp_level == "image":
             return PrivateTrainer(*arguments, noise_multiplier=task.noise_multiplier, count=task.count)

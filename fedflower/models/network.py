@@ -1,7 +1,8 @@
 """One interface over every model: a flat vector of weights, features, and a head."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,6 +102,15 @@ class Network:
                 return torch.func.functional_call(self.module.eval(), tensors, (images,)).to(self.dtype)
             finally:
                 self.module.train(was_training)
+
+    @contextmanager
+    def differentiable_flat(self) -> Iterator[None]:
+        """Within this, autograd follows `flat` too, so that a loss can have a term on the weights."""
+        self.flat.requires_grad_(True)
+        try:
+            yield
+        finally:
+            self.flat.requires_grad_(False)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast, cache_enabled=False)

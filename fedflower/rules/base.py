@@ -1,6 +1,7 @@
 """The plain rule, whose hooks the others override."""
 
-from typing import ClassVar
+from contextlib import nullcontext
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -23,10 +24,18 @@ class LocalRule:
     """It reads the images only through this class's `gradients`, as `dp-level = image` needs. Never inherited."""
     trains_cohorts: ClassVar[bool] = True
     """`cohort_gradients` does all that the rule does, for several clients at once. Never inherited."""
+    exact_on_fast_path: ClassVar[Any] = True
+    """Whether weights that never get a data gradient stay a multiple of their first value. See TapConv."""
+    is_built_in: ClassVar[bool] = True
+    """It needs only the first derivatives of the model's parameters, which allows a shorter way to them."""
+    options: Any = ""
+    """Its `Options`, or else the text of `rule-options`. A rule that belongs to a strategy has the strategy's."""
 
-    def __init_subclass__(cls) -> None:
-        cls.trains_cohorts = "cohort_gradients" in vars(cls)
-        cls.private = vars(cls).get("private", False)
+    def __init_subclass__(cls, is_for_run: bool = False) -> None:
+        if not is_for_run:
+            cls.trains_cohorts = "cohort_gradients" in vars(cls)
+            cls.private = vars(cls).get("private", False)
+            cls.is_built_in = cls.__module__.startswith("fedflower.")
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -36,11 +45,6 @@ class LocalRule:
     @classmethod
     def check(cls, config: Config, network: Network) -> None:
         """Raise InputError, before any training, where the rule cannot work."""
-
-    @classmethod
-    def exact_on_fast_path(cls, config: Config) -> bool:
-        """Whether weights that never get a data gradient stay a multiple of their first value. See TapConv."""
-        return True
 
     @classmethod
     def stored_models(cls, config: Config) -> float:
@@ -71,8 +75,9 @@ class LocalRule:
         """The loss, and a flat gradient for each of `segments`. Clipping and weight decay come afterwards."""
         if isinstance(self.trainer, PrivateTrainer):
             return self.trainer.private_gradients(self.segments)
-        loss = self.loss(images, labels)
-        return loss, self.trainer.differentiate(loss, self.segments)
+        with nullcontext() if self.is_built_in else self.network.differentiable_flat():
+            loss = self.loss(images, labels)
+            return loss, self.trainer.differentiate(loss, self.segments)
 
     @staticmethod
     def cohort_gradients(cohort: CohortTrainer, batch: CohortBatch) -> tuple[Tensor, Tensor]:

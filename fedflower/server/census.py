@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from fedflower.base.text import printable
 from fedflower.protocol.nodes import NodeQuery, NodeReport
 from fedflower.strategies import WindowedGrid
-from fedflower.strategies.inbox import Parcel, open_inbox
+from fedflower.strategies.transport.inbox import HeldReply, open_inbox
 
 _ASK_AGAIN_SECONDS = 120
 _LOST_SECONDS = 600  # Flower can lose a question without a word
@@ -80,7 +80,7 @@ class Census:
     def answers(self) -> list[tuple[Node, NodeReport | str]]:
         """The nodes that have answered since the last call, each with its report or its error."""
         asked = {node.question: node for node in self.nodes.values() if node.question}
-        answers = [(asked[key], _read(parcel)) for key, parcel in self._inbox.pull(asked)] if asked else []
+        answers = [(asked[key], _read(held)) for key, held in self._inbox.pull(asked)] if asked else []
         for node, answer in answers:
             node.question = None
             if isinstance(answer, NodeReport):
@@ -103,8 +103,8 @@ class Census:
         return next(iter(self.grid.push_messages([message])), None) or None
 
 
-def _read(parcel: Parcel) -> NodeReport | str:
-    reply = parcel()
+def _read(held: HeldReply) -> NodeReport | str:
+    reply = held()
     if isinstance(reply, Error) or reply.has_error():
         return str((reply if isinstance(reply, Error) else reply.error).reason).strip()[-300:]
     try:

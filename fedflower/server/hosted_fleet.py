@@ -8,6 +8,7 @@ from pathlib import Path
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from fedflower.base.errors import InputError
 from fedflower.base.text import printable
 from fedflower.client.deadline import GRACE_SECONDS
 from fedflower.experiment.preparation import Experiment
@@ -16,7 +17,7 @@ from fedflower.runs.checkpoint import checkpoint_folder
 from fedflower.runs.client_states import ClientStates
 from fedflower.server.budget import Budget
 from fedflower.server.roster import Roster
-from fedflower.strategies import DROPPED_OUT, Fleet, Model, WindowedGrid, from_record, slot_key, to_record
+from fedflower.strategies import DROPPED_OUT, FileStore, Fleet, Model, WindowedGrid, from_record, slot_key, to_record
 
 MESSAGE_BYTES = 64 * 2**20
 MESSAGES_PER_WORKER = 3
@@ -38,6 +39,8 @@ def client_names(experiment: Experiment, roster: Roster) -> list[str]:
 
 
 class HostedFleet(Fleet):
+    store: FileStore
+
     def __init__(self, experiment: Experiment, roster: Roster, run_folder: Path, state_rounds: dict[int, int]) -> None:
         self.config = config = experiment.config
         super().__init__(
@@ -82,6 +85,10 @@ class HostedFleet(Fleet):
 
     def refresh(self, grid: Grid) -> None:
         self.roster.refresh(grid, self.failing)
+
+    def question_begins(self, question: str) -> None:
+        if self.config.dp_level != "none":
+            raise InputError(f"No noise protects the answers to {question!r}, so this method cannot run privately.")
 
     def round_begins(self, server_round: int, clients: Sequence[int]) -> None:
         if self.budget:

@@ -40,8 +40,9 @@ from fedflower.runs.resuming import plan_resumption
 from fedflower.server.budget import Budget, dealt_rows
 from fedflower.server.cohort_choice import settle_cohort_size
 from fedflower.server.hosted_fleet import HostedFleet, HostError
-from fedflower.server.observers import EarlyEnd, Recorder, RunContext
+from fedflower.server.observers import Recorder, RunContext
 from fedflower.server.observers.best_model import BestModel, best_copy
+from fedflower.server.observers.recorder import check_observers
 from fedflower.server.roster import Roster
 from fedflower.server.run_folder import reopen, write_new_run
 from fedflower.server.scoring_place import let_workers_score, on_the_servers_gpu
@@ -124,7 +125,8 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
         raise damaged(str(error)) from None
     for client, server_round in checkpoint.state_rounds.items() if roster.simulation else ():
         fleet.states.load(client, server_round)
-    best_round = checkpoint.observers.get(BestModel.__name__, {}).get("round")
+    check_observers(checkpoint)
+    best_round = checkpoint.observers.get(BestModel.stored_as, {}).get("round")
     if best_round and not best_copy(folder, best_round).is_file():
         raise damaged(f"{best_copy(folder, best_round)} is missing")
     if config.dp_level != "none":
@@ -142,9 +144,8 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
             job = _job(load_run(folder), experiment, strategy)
             settle_cohort_size(grid, fleet, job, folder, checkpoint.round)
             let_workers_score(grid, fleet, job)
-            early = _rounds(
-                grid, RunContext(folder, experiment, job, fleet, strategy, checkpoint.round + 1), arrays, checkpoint
-            )
+            run = RunContext(folder, experiment, job, fleet, checkpoint.round + 1)
+            early = _rounds(grid, run, strategy, arrays, checkpoint)
         set_status(folder, "finished", **_facts(fleet, folder), **early)
     except BaseException as error:
         status, message = explain_stop(error, folder)
@@ -159,29 +160,21 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
     return conclude(load_run(folder), time.perf_counter() - began, resumed_after=checkpoint.round)
 
 
-def _rounds(grid: Grid, run: RunContext, arrays: ArrayRecord, checkpoint: Checkpoint) -> dict[str, Any]:
+def _rounds(
+    grid: Grid, run: RunContext, strategy: RoundStrategy, arrays: ArrayRecord, checkpoint: Checkpoint
+) -> dict[str, Any]:
     """Returns what run.json says of an early end."""
-    config, message_config = run.experiment.config, ConfigRecord({"job": run.job.model_dump_json()})
-    with closing(Recorder(run, checkpoint)) as recorder:
+    config, job = run.experiment.config, ConfigRecord({"job": run.job.model_dump_json()})
+    numbers, timeout = range(run.first_round, config.num_server_rounds + 1), config.round_timeout or None
+    results = strategy.loop.rounds(run.fleet.windowed(grid), arrays, numbers, timeout, job, job)
+    last, model = checkpoint.round, from_record(arrays)
+    with closing(Recorder(run, checkpoint, strategy.snapshot)) as recorder:
         run.fleet.on_model = recorder.on_client_model
-        try:
-            if reason := recorder.reason_to_end(checkpoint.round):
-                raise EarlyEnd(reason, checkpoint.round, from_record(arrays))
-            result = run.strategy.start(
-                run.fleet.windowed(grid),
-                arrays,
-                config.num_server_rounds,
-                config.round_timeout or None,
-                message_config,
-                message_config,
-                first_round=run.first_round,
-                on_round=recorder.on_round,
-            )
-        except EarlyEnd as end:
-            run.export(end.model, end.server_round, run.folder / "model.safetensors")
-            return {"ended_early": {"round": end.server_round, "reason": str(end)}}
-        run.export(from_record(result.arrays), config.num_server_rounds, run.folder / "model.safetensors")
-    return {}
+        while not (reason := recorder.reason_to_end(last)) and (result := next(results, None)):
+            recorder.record(result)
+            last, model = result.number, result.model
+        run.export(model, last, run.folder / "model.safetensors")
+    return {"ended_early": {"round": last, "reason": reason}} if reason else {}
 
 
 def _budget(run: Run, fleet: HostedFleet, strategy: RoundStrategy, checkpoint: Checkpoint) -> Budget:
@@ -216,7 +209,8 @@ def _code_changes(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _job(run: Run, experiment: Experiment, strategy: RoundStrategy) -> Job:
     has_own_turn, specs = strategy.client_turn is not Turn, plugin_specs(run.config)
-    server_only = {"strategy": not has_own_turn, "aggregator": not strategy.uses_graph, "server-optimizer": True}
+    is_on_nodes = has_own_turn or strategy.local_rule is not None
+    server_only = {"strategy": not is_on_nodes, "aggregator": not strategy.uses_graph, "server-optimizer": True}
     on_nodes = [spec for key, spec in specs.items() if not server_only.get(key)]
     dataset = experiment.inputs.dataset
     return Job(

@@ -13,8 +13,7 @@ from fedflower.config import Config, Scalar
 from fedflower.launch.progress import Display, RunOutcome
 from fedflower.runs.folder import LOG_FILE
 from fedflower.runs.reader import Run, load_run
-from fedflower.strategies import FedAvg, Gossip
-from fedflower.strategies.registry import part_classes
+from fedflower.strategies import FedAvg, Gossip, Parts
 
 _ROUNDS = 6
 _BASE: dict[str, Scalar] = {
@@ -139,7 +138,7 @@ def _same(first: Run, second: Run) -> str:
 
 
 def _close(fast: Run, stock: Run) -> str:
-    if any(part.skips_dormant for part in part_classes(fast.config)):
+    if any(part.skips_dormant for part in Parts(fast.config).classes):
         losses = [run.metrics[-1]["test_loss"] for run in (fast, stock)]
         return (
             "" if abs(losses[0] - losses[1]) < 1e-8 else f"The test loss is {losses[0]}, and the stock's {losses[1]}."

@@ -94,15 +94,18 @@ class Trainer:
     def differentiate(self, loss: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
         """A flat gradient per segment; zeros for those that the loss does not depend on."""
         parameters = [self.network.tensors[segment.name] for segment in segments]
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        # To autograd, the flat vector is a tensor of its own, though the parameters are its memory.
+        whole = [self.network.flat] * self.network.flat.requires_grad
+        found = torch.autograd.grad(loss, parameters + whole, allow_unused=True)
         flat, storages = [], set()
-        for segment, gradient in zip(segments, gradients, strict=True):
-            if gradient.requires_grad:  # as the zeros do in older PyTorch
-                gradient = gradient.detach()
+        for segment, parameter, gradient in zip(segments, parameters, found, strict=False):
+            gradient = torch.zeros_like(parameter) if gradient is None else gradient
             # Autograd can return views of one tensor, as for a ViT's class token and positions on a single image.
             storage = gradient.untyped_storage().data_ptr()
             flat.append(segment.flattened(gradient.clone() if storage in storages else gradient).contiguous())
             storages.add(storage)
+        if whole and found[-1] is not None:
+            return [gradient + found[-1][segment.span] for segment, gradient in zip(segments, flat, strict=True)]
         return flat
 
     def fit(

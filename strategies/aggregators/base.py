@@ -11,7 +11,7 @@ from fedflower.base.errors import InputError
 from ..arrays import Average, Layout, Model, is_float
 from ..model_stack import Models
 from ..part import Configurable
-from ..store import ModelFile, ModelStore
+from ..store import ModelFile, Store
 
 LEAST_TO_OUTVOTE = 3
 
@@ -45,7 +45,7 @@ class Aggregator(Configurable):
     def of_neighbours(self, models: Models) -> Model:
         return models.layout.conform(self.aggregate(models.merged()))
 
-    def of_replies(self, replies: Iterable[Weighted], layout: Layout, store: ModelStore) -> Model | None:
+    def of_replies(self, replies: Iterable[Weighted], layout: Layout, store: Store) -> Model | None:
         """None without enough replies. They wait in a file, so memory does not grow with their number."""
         file, weights = ModelFile(store.folder / f"spool-{uuid.uuid4().hex}.bin", layout), {}
         try:
@@ -56,7 +56,7 @@ class Aggregator(Configurable):
             if len(weights) < self.least_replies:
                 return None
             shares = np.array(list(weights.values())) / sum(weights.values())
-            models = Models(np.array(list(weights)), shares, layout, file.block_reader, lambda: store.current.read(0))
+            models = Models(np.array(list(weights)), shares, layout, file.block_reader, store.read)
             return layout.conform(self.aggregate(models))
         finally:
             file.path.unlink(missing_ok=True)
@@ -69,10 +69,10 @@ class Mean(Aggregator):
     exact_on_fast_path = True
 
     def of_neighbours(self, models: Models) -> Model:
-        return models.weighted_sum() if type(self) is Mean else super().of_neighbours(models)
+        return models.weighted_sum() if self.name == Mean.name else super().of_neighbours(models)
 
-    def of_replies(self, replies: Iterable[Weighted], layout: Layout, store: ModelStore) -> Model | None:
-        if type(self) is not Mean:
+    def of_replies(self, replies: Iterable[Weighted], layout: Layout, store: Store) -> Model | None:
+        if self.name != Mean.name:
             return super().of_replies(replies, layout, store)
         average = Average()
         for _, model, weight in replies:

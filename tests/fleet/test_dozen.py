@@ -38,16 +38,16 @@ def train(message, context):
 
 @server.main()
 def main(grid, context):
-    from fedflower.strategies import FedAvg, Fleet, WindowedGrid, from_record, to_record
+    from fedflower.strategies import FedAvg, Fleet, WindowedGrid, to_record
 
     fleet, rounds, times = Fleet({DEVICES}), [], [time.monotonic()]
     fleet.hosts = {{int(node.name.removeprefix("device-")): node.node_id for node in grid.get_nodes()}}
     strategy = FedAvg(fleet, fraction_train=1.0)
 
-    def record(server_round, result):
+    def record(result):
         times.append(time.monotonic())
-        mean = from_record(result.arrays)["w"].mean()
-        rounds.append({{"seconds": times[-1] - times[-2], "failures": strategy.training.failures, "mean": mean}})
+        mean = result.model["w"].mean()
+        rounds.append({{"seconds": times[-1] - times[-2], "failures": dict(result.training.failures), "mean": mean}})
         Path("rounds.json").write_text(json.dumps(rounds))
 
     strategy.start(WindowedGrid(grid, None), to_record({{"w": np.zeros(500_000)}}), 2, {DEADLINE}, on_round=record)

@@ -7,7 +7,7 @@ import pytest
 from scipy.spatial.distance import cdist
 from scipy.stats import trim_mean
 
-from fedflower.strategies import Layout, ModelStore
+from fedflower.strategies import FileStore, Layout
 from fedflower.strategies.aggregators import CentredClipping, Krum, Median, TrimmedMean
 from tests.support.quadratic import QuadraticRun, descend
 
@@ -25,10 +25,8 @@ def clipped(rows, centre, radius):
 
 
 def at_the_server(aggregator, rows, folder, size=None):
-    first, store = {"w": np.ones(size or rows.shape[1], np.float32), "count": np.array(0)}, ModelStore(folder)
-    generation = store.open_generation(0, Layout.of(first))
-    generation.write(0, first)
-    store.advance(generation)
+    first, store = {"w": np.ones(size or rows.shape[1], np.float32), "count": np.array(0)}, FileStore(folder)
+    store.start([first])
     replies = ((client, {"w": row, "count": np.array(client)}, 1.0) for client, row in enumerate(rows))
     return aggregator.of_replies(replies, Layout.of(first), store)
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from flwr.app import Error, Message, MetricRecord, RecordDict
 
-from fedflower.strategies import FedAvg, Fleet, Gossip, WindowedGrid, from_record, inbox, to_record
+from fedflower.strategies import FedAvg, Fleet, Gossip, WindowedGrid, to_record
+from fedflower.strategies.transport import inbox
 from fedflower.topologies import build
 from tests.support.link_state import Link
 
@@ -110,9 +111,9 @@ class Devices(Fleet):
 def play(strategy, link, rounds, size=5, timeout=DEADLINE, **options):
     outcomes = []
 
-    def record(server_round, result):
+    def record(result):
         seconds = link.now - strategy.fleet.began
-        outcomes.append((strategy.training.failures, from_record(result.arrays)["w"].copy(), seconds))
+        outcomes.append((result.training.failures, result.model["w"], seconds))
 
     grid = WindowedGrid(link.grid, None, poll_seconds=0.001, **options)
     strategy.start(grid, to_record({"w": np.zeros(size)}), rounds, timeout, on_round=record)

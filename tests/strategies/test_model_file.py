@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import xxhash
 
-from fedflower.strategies import DamagedStoreError, Layout, ModelFile, ModelStore, model_file
+from fedflower.strategies import DamagedStoreError, FileStore, Layout, ModelFile
 from fedflower.strategies.consensus import Consensus
-from fedflower.strategies.model_file import LinkedModelFile
+from fedflower.strategies.store import model_file
+from fedflower.strategies.store.files import Generation
+from fedflower.strategies.store.model_file import LinkedModelFile
 
 MODELS = [{"w": np.full(100, row, "f4"), "count": np.array([row])} for row in range(4)]
 LAYOUT = Layout.of(MODELS[0])
@@ -29,11 +31,8 @@ def reply(tmp_path):
 
 
 def stored(folder, models):
-    store = ModelStore(folder)
-    generation = store.open_generation(1, LAYOUT)
-    for row, model in enumerate(models):
-        generation.write(row, model)
-    store.advance(generation)
+    store = FileStore(folder)
+    store.start(models)
     return store
 
 
@@ -54,7 +53,7 @@ def test_a_reply_is_stored_as_the_same_file_and_outlives_its_name(tmp_path, repl
 
     if not has_links:
         monkeypatch.setattr(os, "link", refuse)
-    generation = ModelStore(tmp_path).open_generation(1, LAYOUT)
+    generation = Generation(tmp_path / "round-1.bin", LAYOUT)
     for row in range(4):
         generation.write(row, reply.read(3 - row))
     assert generation.path.samefile(tmp_path / "reply-a.3.bin") == has_links
@@ -73,8 +72,8 @@ def test_a_model_that_a_strategy_has_changed_is_stored_as_changed(tmp_path, repl
 
 def test_writing_a_row_again_spares_the_generation_that_it_came_from(tmp_path):
     store = stored(tmp_path, MODELS)
-    later = store.open_generation(2, LAYOUT)
-    later.write(1, store.current.read(1))
+    store.write(1, store.read(1))
+    later = store._unfinished
     later.write(1, MODELS[3])
     assert (store.current.read(1)["w"][0], later.read(1)["w"][0]) == (1, 3)
     store.discard_unfinished()
@@ -82,7 +81,7 @@ def test_writing_a_row_again_spares_the_generation_that_it_came_from(tmp_path):
 
 
 def test_a_restored_store_keeps_all_its_files_and_misses_a_lost_one(tmp_path):
-    description, store = stored(tmp_path, MODELS).flush(), ModelStore(tmp_path)
+    description, store = stored(tmp_path, MODELS).flush(), FileStore(tmp_path)
     store.restore(description)
     store.prune()
     assert values(store.current) == [(row, row) for row in range(4)]
@@ -100,7 +99,7 @@ def test_both_stored_layouts_open_at_the_real_limit(tmp_path, monkeypatch, has_o
         with open(tmp_path / (name if has_own_files else "round-1.bin"), "ab") as file:
             file.write(row.tobytes())
     checksums = [xxhash.xxh3_64_hexdigest(row.tobytes()) for row in rows]
-    store = ModelStore(tmp_path)
+    store = FileStore(tmp_path)
     store.restore({"file": "round-1.bin", "layout": Layout.of({"w": rows[0]}).to_json(), "checksums": checksums})
     store.prune()
     assert [store.current.read(row)["w"][-1] for row in range(3)] == [0, 1, 2]
@@ -110,7 +109,7 @@ def test_an_earlier_releases_single_file_still_opens(tmp_path):
     description = stored(tmp_path / "new", MODELS).flush()
     for row, model in enumerate(MODELS):
         ModelFile(tmp_path / description["file"], LAYOUT).write(row, model)
-    store = ModelStore(tmp_path)
+    store = FileStore(tmp_path)
     store.restore(description)
     assert values(store.current) == [(row, row) for row in range(4)]
     store = stored(tmp_path, [store.current.read(row) for row in range(4)])

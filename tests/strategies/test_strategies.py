@@ -86,10 +86,10 @@ def test_gossip_without_learning_multiplies_by_the_matrix(kind, shares_disk):
 
 def test_multi_gossip_multiplies_by_a_power_and_pays_for_each_step():
     clients, strategy = Clients(moves_in=[1]), Gossip(build("ring", 12).power(3))
-    outcome(strategy, clients, 2)
+    outcome(strategy, clients, 2, on_round=(results := []).append)
     step = (np.eye(12) + np.roll(np.eye(12), 1, 0) + np.roll(np.eye(12), -1, 0)) / 3
     np.testing.assert_allclose(clients.starts(2, 12), step @ step @ step @ SHIFTS[:12], atol=1e-14)
-    assert strategy.traffic().total == 12 * 2 * 3 * 40
+    assert results[-1].traffic.total == 12 * 2 * 3 * 40
 
 
 def test_a_client_gets_its_neighbours_models_and_no_others():
@@ -184,17 +184,17 @@ def test_sampling_depends_on_seed_and_round_alone(seed, number):
 )
 @pytest.mark.parametrize("make", [lambda: FedAvg(3), lambda: Gossip(build("full", 3))])
 def test_a_bad_reply_is_named_and_never_averaged(make, fault, reason):
-    mean, _ = outcome(strategy := make(), Clients(faults={(1, 1): fault}), 1, timeout=0.3)
+    mean, _ = outcome(make(), Clients(faults={(1, 1): fault}), 1, timeout=0.3, on_round=(results := []).append)
     np.testing.assert_allclose(mean, SHIFTS[[0, 2]].mean(axis=0))
-    assert list(strategy.training.failures) == [1]
-    assert reason in strategy.training.failures[1]
+    assert list(results[0].training.failures) == [1]
+    assert reason in results[0].training.failures[1]
 
 
 def test_below_the_quorum_the_stored_models_stay():
     strategy = FedAvg(Fleet(4, quorum=0.75))
     with pytest.raises(QuorumError, match=r"Round 2: 2 of 4 .* quorum is 3.*boom \(2\)"):
         outcome(strategy, Clients(faults={(2, 0): RuntimeError("boom"), (2, 3): RuntimeError("boom")}), 3)
-    np.testing.assert_allclose(strategy.store.current.read(0)["w"], SHIFTS[:4].mean(axis=0))
+    np.testing.assert_allclose(strategy.store.read()["w"], SHIFTS[:4].mean(axis=0))
 
 
 @pytest.mark.parametrize("make", [FedAvg, CyclicTransfer, PFedLA, lambda fleet: Gossip(build("ring", 1), fleet)])
@@ -274,9 +274,9 @@ def test_a_snapshot_resumes_with_its_missing_clients_and_notices_damage(tmp_path
 
 
 def test_a_silent_client_does_not_use_up_the_time_of_those_behind_the_window():
-    strategy = FedAvg(20)
-    strategy.start(WindowedGrid(FakeGrid(Clients(faults={(1, 1): "silence"}), 20), 3), zeros(), 1, timeout=3)
-    assert list(strategy.training.failures) == [1]
+    grid, results = WindowedGrid(FakeGrid(Clients(faults={(1, 1): "silence"}), 20), 3), []
+    FedAvg(20).start(grid, zeros(), 1, timeout=3, on_round=results.append)
+    assert list(results[0].training.failures) == [1]
 
 
 @pytest.mark.parametrize("shares_disk", [False, True])

@@ -20,7 +20,7 @@ from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.grid import HttpGrid
 from flwr.superlink.servicer.runtime import runtime_handlers
 
-from fedflower.strategies import flights, inbox, windowed_grid
+from fedflower.strategies.transport import inbox, watch, windowed_grid
 
 HEARTBEAT_SECONDS = 30
 _HANDLERS = {
@@ -101,7 +101,7 @@ class Link:
 
     def _take_over_the_clock(self, monkeypatch):
         clock = SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now)
-        for module in (flights, inbox, windowed_grid):
+        for module in (watch, inbox, windowed_grid):
             monkeypatch.setattr(module, "time", clock)
         moment = SimpleNamespace(now=lambda tz: datetime.datetime.fromtimestamp(self.now, tz))
         monkeypatch.setattr(date, "datetime", SimpleNamespace(datetime=moment, UTC=datetime.UTC))

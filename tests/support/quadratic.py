@@ -7,8 +7,7 @@ from flwr.app import Message, MetricRecord
 from fedflower.config import Config
 from fedflower.experiment.graphs import topology_of
 from fedflower.rules import LocalRule
-from fedflower.strategies import Fleet, ReplyWriter, Setup, Structure, build_strategy, from_record, to_record
-from fedflower.strategies.registry import open_mailbox
+from fedflower.strategies import Fleet, Parts, ReplyWriter, Setup, Structure, build_strategy, from_record, to_record
 from tests.support.fake_grid import FakeGrid
 
 RATE, STEPS = 0.1, 5
@@ -48,22 +47,23 @@ class QuadraticRun:
         self.config, self.absent = Config.parse({"num-clients": 6, "fraction-train": 1.0, **settings}), absent
         clients, graph = self.config.num_clients, topology_of(self.config) if self.config.traits.uses_graph else None
         self.strategy = build_strategy(self.config, Setup(Fleet(clients, quorum=0), graph, Structure()))
-        self.states, self.starts, self.traffic, self.carried = {}, {}, [], {}
+        self.states, self.starts, self.results, self.carried = {}, {}, [], {}
         result = self.strategy.start(
             FakeGrid(self.answer, clients),
             to_record({"w": np.zeros(size)}),
             rounds,
-            on_round=lambda *_: self.traffic.append(self.strategy.traffic()),
+            on_round=self.results.append,
         )
         self.final = from_record(result.arrays)["w"]
+        self.traffic = [each.traffic for each in self.results]
 
     def answer(self, message, context):
         client, number = context.node_config["partition-id"], message.content["config"]["server-round"]
         if (number, client) in self.absent:
             raise RuntimeError("flat battery")
         kept, own = self.states.get(client, ({}, {}))
-        mailbox = open_mailbox(self.config, Structure(), message.content, 0, kept)
-        turn = self.strategy.client_turn(mailbox, own, self.config, Structure())
+        mailbox = Parts(self.config).mailbox(message.content, 0, kept)
+        turn = Parts(self.config).turn(mailbox, own, self.config, Structure(), None)
         start = turn.start()
         self.starts[number, client] = start["w"]
         trained = descend(start["w"], client, self.config.num_clients, (turn.correction() or {"w": 0})["w"])

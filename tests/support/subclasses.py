@@ -1,11 +1,11 @@
-"""Parts as a researcher would write them. The subclasses of FedAvg use only what the first release had."""
+"""Parts as a researcher would write them."""
 
 from collections import deque
 from itertools import count
 
 import numpy as np
 
-from fedflower.strategies import Aggregator, FedAvg, Gossip, from_record, to_record
+from fedflower.strategies import Aggregator, FedAvg, Gossip
 
 
 class Plain(FedAvg):
@@ -13,7 +13,7 @@ class Plain(FedAvg):
 
 
 class SlowMomentum(FedAvg):
-    """State in attributes, a result in float64, and no call of `store_single`."""
+    """It has state in attributes, and a result in float64."""
 
     def __init__(self, fleet, fraction_train=1.0, clients_per_round=0, weighting="uniform", beta=0.3):
         super().__init__(fleet, fraction_train, clients_per_round, weighting)
@@ -25,15 +25,6 @@ class SlowMomentum(FedAvg):
         self.history.append(model["weights"].astype(np.float64))
         share = self.beta * self.rng.random()
         return model | {"weights": (1 - share) * self.history[-1] + share * self.history[0]}
-
-
-class FlowerStyle(FedAvg):
-    """It changes the result in Flower's own hook."""
-
-    def aggregate_train(self, server_round, replies):
-        arrays, metrics = super().aggregate_train(server_round, replies)
-        model = from_record(arrays)
-        return to_record(model | {"weights": 0.99 * model["weights"]}), metrics
 
 
 class Choosy(Gossip):

@@ -1,6 +1,6 @@
 """What happens after each round: scores, the metrics line, notes, kept models and the checkpoint."""
 
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
-from fedflower.server.observers.recorder import EarlyEnd, Recorder
+from fedflower.server.observers.recorder import Recorder
 
-__all__ = ["EarlyEnd", "FinishedRound", "Observer", "Recorder", "RunContext"]
+__all__ = ["FinishedRound", "Observer", "Recorder", "RunContext"]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.messages import Job
@@ -10,7 +10,7 @@ from fedflower.runs.atomic import write_bytes
 from fedflower.runs.scores import TestScores, Which
 from fedflower.runs.tally import Tally
 from fedflower.server.hosted_fleet import HostedFleet
-from fedflower.strategies import Model, RoundStrategy
+from fedflower.strategies import Model, RoundResult
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,6 @@ class RunContext:
     experiment: Experiment
     job: Job
     fleet: HostedFleet
-    strategy: RoundStrategy
     first_round: int
 
     def export(self, model: Model, server_round: int, file: Path) -> None:
@@ -28,18 +27,30 @@ class RunContext:
 
 @dataclass(frozen=True)
 class FinishedRound:
-    number: int
-    model: Model
+    """A round's result, and what the observers make of it."""
+
+    result: RoundResult
     line: dict[str, Any]
     """Its line of metrics.jsonl, as far as the observers before have filled it."""
     scores: dict[Which, TestScores] = field(default_factory=dict)
     """Under "final", if it was evaluated."""
     validation: dict[str, Tally] = field(default_factory=dict)
-    """By who holds the images."""
+    """The tallies, by who holds the images."""
+
+    @property
+    def number(self) -> int:
+        return self.result.number
+
+    @property
+    def model(self) -> Model:
+        return self.result.model
 
 
 class Observer:
     """Each round, all observers `measure`, then all `record`, and then the checkpoint is committed."""
+
+    stored_as: ClassVar[str] = ""
+    """The name under which checkpoints hold its `state`. It must never change."""
 
     def __init__(self, run: RunContext) -> None:
         self.run, self.config = run, run.experiment.config

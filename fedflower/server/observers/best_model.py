@@ -15,6 +15,8 @@ from fedflower.server.observers.base import FinishedRound, Observer
 class BestModel(Observer):
     """The files in the run folder can be ahead of the checkpoint, so a resumed run first puts them back."""
 
+    stored_as = "BestModel"
+
     def begin(self) -> None:
         if "round" in self.state:
             write_bytes(self.run.folder / BEST_FILE, best_copy(self.run.folder, self.state["round"]).read_bytes())

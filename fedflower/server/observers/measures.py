@@ -18,18 +18,24 @@ _NOT_AVERAGED = (*_SUMMED, HAS_STATE, TURNS_PAID, "client_accuracy")
 
 class Participation(Observer):
     def measure(self, finished: FinishedRound) -> dict[str, Any]:
-        strategy = self.run.strategy
-        training, reports = strategy.training, strategy.training.metrics
+        result = finished.result
+        training, reports = result.training, result.training.metrics
         total = {name: sum(metrics.get(name, 0) for metrics in reports.values()) for name in _SUMMED}
-        failures = {c: f"in evaluation: {why}" for c, why in strategy.evaluation.failures.items() if why != DROPPED_OUT}
+        others = [*(("when asked", each) for each in result.questions), ("in evaluation", result.evaluation)]
+        failures = {
+            client: f"{phase}: {why}"
+            for phase, replies in others
+            for client, why in replies.failures.items()
+            if why != DROPPED_OUT
+        }
         means = {k: v for k, v in training.mean_metrics().items() if k not in _NOT_AVERAGED}
         line: dict[str, Any] = {
             "train_loss": None,
             **means,
-            **{name: float(value) for name, value in strategy.extra_metrics.items()},
+            **result.extra_metrics,
             "clients": training.answered,
             "failed_clients": list(training.failures),
-            "failures": failures | training.failures,
+            "failures": {**failures, **training.failures},
             "images_trained": int(total["images"]),
             "timing": {"training": round(total["seconds_training"], 4), "mixing": round(total["seconds_mixing"], 4)},
         }
@@ -52,17 +58,16 @@ class Participation(Observer):
         return line
 
 
-class TrafficMeter(Observer):
+class BytesMoved(Observer):
     def measure(self, finished: FinishedRound) -> dict[str, Any]:
-        strategy = self.run.strategy
-        traffic = strategy.traffic()
+        traffic = finished.result.traffic
         return {
-            "bytes_per_client": int(traffic.per_client),
-            "bytes_busiest_client": int(traffic.busiest_client),
-            "bytes_server": int(traffic.server),
-            "bytes_total": int(traffic.total),
-            "bytes_uploaded": 0 if self.run.job.traits.is_baseline else sum(strategy.training.uploads.values()),
-            "bytes_relayed": strategy.training.relayed_bytes + strategy.evaluation.relayed_bytes,
+            "bytes_per_client": traffic.per_client,
+            "bytes_busiest_client": traffic.busiest_client,
+            "bytes_server": traffic.server,
+            "bytes_total": traffic.total,
+            "bytes_uploaded": traffic.uploaded,
+            "bytes_relayed": traffic.relayed,
         }
 
 
@@ -79,9 +84,11 @@ class RoundClock(Observer):
             note(text)
 
     def measure(self, finished: FinishedRound) -> dict[str, Any]:
-        strategy, reports = self.run.strategy, self.run.strategy.training.metrics
-        uploads = {} if self.run.job.traits.is_baseline else strategy.training.uploads
-        rows = [(c, strategy.downloads[c], uploads.get(c, 0), each.get("images", 0)) for c, each in reports.items()]
+        traffic, reports = finished.result.traffic, finished.result.training.metrics
+        rows = [
+            (client, down, traffic.uploads[client], reports.get(client, {}).get("images", 0))
+            for client, down in traffic.downloads.items()
+        ]
         transfers = Transfers(*np.array(rows, dtype=np.int64).reshape(-1, 4).T)
         timed = self._clock.fields(transfers, finished.number) if self._clock else {}
         return {"transfers": transfers.to_json(), **timed}
@@ -91,7 +98,7 @@ class PrivacySpent(Observer):
     def measure(self, finished: FinishedRound) -> dict[str, Any]:
         if not (budget := self.run.fleet.budget):
             return {}
-        budget.hear_devices(self.run.strategy.training.metrics)
+        budget.hear_devices(finished.result.training.metrics)
         if not budget.allows(finished.number + 1):
             budget.last_round = finished.number
         return {"epsilon": budget.summary()["epsilon"]}

@@ -6,6 +6,8 @@ from fedflower.strategies import DROPPED_OUT
 
 
 class ClientNotes(Observer):
+    stored_as = "ClientNotes"
+
     def record(self, finished: FinishedRound) -> None:
         fleet, by_reason = self.run.fleet, dict[str, list[int]]()
         for client, reason in finished.line["failures"].items():

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from fedflower.protocol.messages import TEST_TALLY, VALIDATION_TALLY
 from fedflower.runs.scores import SiteScore, TestScores
 from fedflower.runs.tally import Tally
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
-from fedflower.strategies import Alone, Model
+from fedflower.strategies import Model
+from fedflower.strategies.result import Replies
 from fedflower.training.scoring import classify, fixed_sample, score, tally
 
 _GAP_SAMPLE = 2000
@@ -37,15 +38,17 @@ class Scores(Observer):
         return scores
 
     def _scores(self, finished: FinishedRound) -> dict[str, Any]:
-        means = self.run.strategy.evaluation.mean_metrics()
+        evaluation = finished.result.evaluation
+        means = evaluation.mean_metrics()
         fields: dict[str, Any] = {k: v for k, v in means.items() if not k.startswith((TEST_TALLY, VALIDATION_TALLY))}
-        finished.validation.update({str(client): each for client, each in self._told(VALIDATION_TALLY).items()})
+        validated = self._told(evaluation, VALIDATION_TALLY)
+        finished.validation.update({str(client): each for client, each in validated.items()})
         if self._scorer:
             test, sites = self._on_the_server(self._scorer, finished)
         else:
-            told = self._told(TEST_TALLY)
+            told = self._told(evaluation, TEST_TALLY)
             test, sites = Tally.joined(told.values()), {c: SiteScore.measured(each) for c, each in told.items()}
-        unscored = self._unscored(sites)
+        unscored = self._unscored(finished, sites)
         fields |= {"unscored": unscored} if unscored else {}
         if test.images:
             finished.scores["final"] = TestScores(finished.number, test, sites, unscored.get("test", ()))
@@ -55,21 +58,20 @@ class Scores(Observer):
             fields |= {f"validation_{name}": getattr(validation, name) for name in names}
         return fields
 
-    def _unscored(self, sites: Collection[int]) -> dict[str, list[str]]:
+    def _unscored(self, finished: FinishedRound, sites: Collection[int]) -> dict[str, list[str]]:
         """By the kind of score, the sites whose images it lacks."""
-        fleet, evaluation = self.run.fleet, self.run.strategy.evaluation
-        kinds = fleet.evaluations(evaluation.server_round) if evaluation.asked else []
-        silent, names = list(evaluation.failures), fleet.names
+        fleet, names = self.run.fleet, self.run.fleet.names
+        kinds, silent = fleet.evaluations(finished.number), list(finished.result.evaluation.failures)
         with_own_data = [client for client in silent if fleet.roster.fingerprints.get(client, not self._scorer)]
         lacking = {
-            "test": [client for client in evaluation.asked if client not in sites] if "global" in kinds else [],
+            "test": [c for c in range(self.config.num_clients) if c not in sites] if "global" in kinds else [],
             "validation": with_own_data if "validation" in kinds else [],
             "personalised": silent if "personalised" in kinds else [],
         }
         return {kind: [names[c] or str(c) for c in clients] for kind, clients in lacking.items() if clients}
 
-    def _told(self, prefix: str) -> dict[int, Tally]:
-        replies, classes = self.run.strategy.evaluation.metrics, len(self.run.job.classes)
+    def _told(self, evaluation: Replies, prefix: str) -> dict[int, Tally]:
+        replies, classes = evaluation.metrics, len(self.run.job.classes)
         tallies = {client: Tally.from_metrics(metrics, prefix, classes) for client, metrics in replies.items()}
         return {client: each for client, each in tallies.items() if each.images}
 
@@ -97,15 +99,15 @@ class Scores(Observer):
 
     def _models(self, finished: FinishedRound) -> Iterator[tuple[Model, range]]:
         """Each model that is scored, with the clients that would use it."""
-        strategy, clients = self.run.strategy, range(self.config.num_clients)
-        if not strategy.isolated:
+        clients = range(self.config.num_clients)
+        if not self.run.job.traits.isolated:
             return iter([(finished.model, clients)])
-        return ((cast(Alone, strategy).model_of(client), clients[client : client + 1]) for client in clients)
+        return ((self.run.fleet.store.read(client), clients[client : client + 1]) for client in clients)
 
     def _gap(self, test_loss: float) -> dict[str, float]:
         """Only where the server knows what the model was trained on, and may tell."""
         scorer, is_private = self._scorer, self.config.dp_level != "none"
-        if not scorer or is_private or self.run.strategy.isolated or any(self.run.fleet.roster.fingerprints.values()):
+        if not scorer or is_private or self.run.job.traits.isolated or any(self.run.fleet.roster.fingerprints.values()):
             return {}
         held = np.unique(np.concatenate(self.run.experiment.inputs.rows))
         sample = scorer.data(scorer.dataset.train, fixed_sample(held, min(_GAP_SAMPLE, len(scorer.test_rows))))

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedflower.experiment.worker import structure_of
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
-from fedflower.strategies import AGGREGATORS, Gossip, Model
+from fedflower.strategies import AGGREGATORS, Gossip, GradientTracking, Model
 from fedflower.strategies.aggregators import Mean
 
 _BLOCKS, _BLOCK = 128, 32  # a fixed sample of the weights stands for them all
@@ -26,10 +26,11 @@ class ClientSignals(Observer):
         self._first, self._dtype = first[self._positions].astype(np.float64), first.dtype
         # The server knows where a gossip client started only if it took the plain mean. Otherwise it measures from
         # where the client was before, which a bad neighbour can add to, unless a robust aggregator keeps it out.
-        strategy, aggregator = run.strategy, self.config.aggregator
-        is_plain = isinstance(strategy, Gossip) and strategy.mixes_plainly and aggregator in AGGREGATORS
-        self._length_name = "change_length" if strategy.uses_graph and not is_plain else "update_length"
-        self._only_lengths = strategy.uses_graph and not (is_plain and aggregator == Mean.name)
+        config, uses_graph = self.config, run.job.traits.uses_graph
+        is_plain = config.strategy in (Gossip.name, GradientTracking.name) and not run.experiment.is_compressed
+        is_plain &= config.aggregator in AGGREGATORS
+        self._length_name = "change_length" if uses_graph and not is_plain else "update_length"
+        self._only_lengths = uses_graph and not (is_plain and config.aggregator == Mean.name)
         self._stored: dict[int, np.ndarray] = {}
         self._updates: dict[int, np.ndarray] = {}
         self._directions: dict[int, float] = {}
@@ -43,7 +44,7 @@ class ClientSignals(Observer):
             )
 
     def measure(self, finished: FinishedRound) -> dict[str, Any]:
-        reports, updates, directions = self.run.strategy.training.metrics, self._updates, self._directions
+        reports, updates, directions = finished.result.training.metrics, self._updates, self._directions
         self._stored, self._updates, self._directions = {}, {}, {}
         clients = [client for client, metrics in reports.items() if metrics.get("num-examples")]
         signals = {name: [reports[client].get(name, 0) for client in clients] for name in ("images", "received_loss")}
@@ -59,22 +60,22 @@ class ClientSignals(Observer):
 
     def _start_of(self, client: int, server_round: int) -> np.ndarray | None:
         """The model that the client started from. None where the store does not tell."""
-        strategy = self.run.strategy
-        if strategy.sequential or strategy.personalises:
+        traits, topology = self.run.job.traits, self.run.experiment.inputs.topology
+        if traits.sequential or traits.personalises:
             return None
-        if len(strategy.store.current.checksums) == 1:
+        if self.run.fleet.store.is_shared:
             return self._sample(0)
-        if not isinstance(strategy, Gossip):
+        if topology is None:
             return None
         if self._only_lengths:
             return self._sample(client)
-        sources, weights = strategy.topology.row(client, server_round)
+        sources, weights = topology.row(client, server_round)
         return np.average([self._sample(source) for source in sources.tolist()], axis=0, weights=weights)
 
     def _sample(self, row: int) -> np.ndarray:
         if row not in self._stored:
             blocks = np.empty((len(self._starts), self._width), self._dtype)
-            with self.run.strategy.store.current.block_reader() as read:
+            with self.run.fleet.store.block_reader() as read:
                 for start, block in zip(self._starts.tolist(), blocks, strict=True):
                     read(row, "weights", start, block)
             self._stored[row] = blocks.reshape(-1)[self._is_trained]

@@ -17,8 +17,7 @@ from fedflower.experiment.preparation import Experiment
 from fedflower.launch.preflight import local_inputs
 from fedflower.runs.plugin_hashes import plugin_hashes
 from fedflower.runs.tally import is_imbalanced
-from fedflower.strategies import Alone, Gossip, Pooled
-from fedflower.strategies.registry import part_classes
+from fedflower.strategies import Alone, Gossip, Parts, Pooled
 
 Settings = Mapping[str, Scalar]
 
@@ -137,8 +136,7 @@ class Question:
         most = max(_MOST_ROUNDS, round(_ROUNDS_PER_PASS * (self.passes or 0)))
         most = self.config.num_server_rounds if "num-server-rounds" in self.given else most
         config = self.config.replace(**changes, num_server_rounds=most)
-        for part in part_classes(config):
-            part.check(config)
+        Parts(config).check()
         forecasts = [
             Forecast(self.experiment_of(config.replace(seed=s))) for s in (config.seed, *self.confirming_seeds)
         ]

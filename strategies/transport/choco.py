@@ -12,53 +12,59 @@ changed, that sum is out of step, and it gets their public models whole.
     own.N        slot N's public model, if it has yet to keep one
 """
 
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 
-from .array_file import ArrayFile
-from .arrays import Layout, Model, checksum, from_record, is_float, part_of, to_record
-from .codecs.base import change_between, changed
+from ..arrays import Layout, Model, checksum, from_record, is_float, model_bytes, part_of, to_record
+from ..codecs.base import change_between, changed
+from ..model_stack import Models
+from ..store import Store
+from ..store.array_file import ArrayFile
 from .mailbox import Mailbox
-from .messages import SERVER, Encoded, Mixture, pack_mixtures, slot_key, starting_model
-from .model_stack import Models
-from .store import ModelStore
+from .messages import Encoded, Mixture, pack_mixtures, slot_key, starting_model
 
-RELAY = "relay"
+RELAY, _INCOMING = "relay", "incoming"
 _ALIKE, _CHANGES, _WHOLE = "alike", "changes", "whole"
 
 
 class ChangeRelay:
     """The server's side. It passes each client's last change on to the neighbours that are in step."""
 
-    def __init__(self) -> None:
+    stored_as: ClassVar[Mapping[str, str]] = {"rows": "rows", "sizes": "sizes"}
+    _transient: ClassVar[frozenset[str]] = frozenset({"_store", "_packed", "_incoming"})
+
+    def __init__(self, store: Store) -> None:
         self.rows: dict[int, str] = {}
         """For each client that has ever answered, the row that its sum follows; empty where that is out of date."""
         self.sizes: dict[int, int] = {}
         """The bytes of each client's last change."""
+        self._store = store
+        self._packed: dict[int, Mixture] = {}
+        self._incoming: dict[int, int] = {}
 
-    def pack(
-        self, rows: dict[int, Mixture], store: ModelStore, by_reference: bool, first: Callable[[], RecordDict] | None
-    ) -> RecordDict:
-        """`first` gives the model that all clients have, until a round has finished."""
-        content, changes = first() if first else RecordDict(), store.files.get(RELAY)
+    def pack(self, rows: dict[int, Mixture], by_reference: bool, first: RecordDict | None) -> RecordDict:
+        """`first` holds the model that all clients have, until a round has finished."""
+        store = self._store
+        self._packed |= rows
+        content, changes = first or RecordDict(), store.files.get(RELAY)
         whole, wanted = dict[int, Mixture](), set[int]()
         for slot, (client, row) in enumerate(rows.items()):
             (sources, weights), own_weight = _others(client, row), float(row[1][row[0] == client].sum())
             renewal = _ALIKE if first else _CHANGES if self.rows.get(client) == _identity(client, row) else _WHOLE
-            facts = {"sources": sources.tolist(), "weights": weights.tolist(), "own-weight": own_weight}
+            sizes = [self.sizes.get(source, 0) for source in sources.tolist()]
+            facts = {"sources": sources.tolist(), "weights": weights.tolist(), "own-weight": own_weight, "sizes": sizes}
             content[slot_key(RELAY, slot)] = ConfigRecord({**facts, "renewal": renewal})
             if renewal == _CHANGES:
                 wanted |= self.sizes.keys() & sources.tolist()
             elif renewal == _WHOLE:
                 whole |= {slot: (sources, weights)} if len(sources) else {}
                 if client not in self.rows:
-                    content[slot_key("own", slot)] = to_record(store.current.read(client))
-        content.update(pack_mixtures(whole, store.current, by_reference) if whole else {})
+                    content[slot_key("own", slot)] = to_record(store.read(client))
+        content.update(pack_mixtures(whole, store, by_reference) if whole else {})
         if changes and by_reference:
             places = {str(source): changes.index[str(source)] for source in wanted}
             content["changes"] = ConfigRecord({"path": str(changes.path), **places})
@@ -66,19 +72,30 @@ class ChangeRelay:
             content.update({f"change.{source}": to_record(changes.get(str(source))) for source in wanted})
         return content
 
-    def downloads(self, content: RecordDict, slot: int, model_size: int) -> Counter[int]:
-        """The bytes that a slot gets, by sender."""
-        record = cast(dict[str, Any], content.config_records[slot_key(RELAY, slot)])
-        if record["renewal"] == _CHANGES:
-            return Counter({source: self.sizes.get(source, 0) for source in record["sources"]})
-        sources = record["sources"] if record["renewal"] == _WHOLE else []
-        first_model = record["renewal"] == _ALIKE or slot_key("own", slot) in content
-        return Counter(dict.fromkeys([*sources, *[SERVER] * first_model], model_size))
+    def round_begins(self) -> None:
+        self._store.files[_INCOMING], self._incoming = self._store.open_file(), {}
 
-    def round_ended(self, rows: dict[int, Mixture], sizes: dict[int, int]) -> None:
-        """`rows` are those by which the clients that answered have mixed."""
-        self.rows = dict.fromkeys(self.rows, "") | {client: _identity(client, row) for client, row in rows.items()}
-        self.sizes = sizes
+    def keep(self, client: int, change: Model) -> None:
+        """Hold an accepted change for the neighbours' next round."""
+        self._store.files[_INCOMING].put(str(client), change)
+        self._incoming[client] = model_bytes(change)
+
+    def round_ended(self) -> None:
+        changes = self._store.files.pop(_INCOMING)
+        if self._incoming:
+            self._store.files[RELAY], self.sizes = changes, self._incoming
+            in_step = {client: _identity(client, self._packed[client]) for client in self._incoming}
+            self.rows = dict.fromkeys(self.rows, "") | in_step
+
+
+def relayed_to(content: RecordDict, slot: int, model_size: int) -> tuple[int, list[int], list[int]]:
+    """The bytes that a slot gets from the server, the neighbours that it hears, and the bytes from each."""
+    record = cast(dict[str, Any], content.config_records[slot_key(RELAY, slot)])
+    if record["renewal"] == _CHANGES:
+        return 0, record["sources"], record["sizes"]
+    sources = record["sources"] if record["renewal"] == _WHOLE else []
+    needs_a_model = record["renewal"] == _ALIKE or slot_key("own", slot) in content
+    return model_size * needs_a_model, sources, [model_size] * len(sources)
 
 
 class ChocoMailbox(Mailbox):

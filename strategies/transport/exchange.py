@@ -2,17 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
-from flwr.app import ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 
-from .arrays import Layout, Model, defect, from_record, model_bytes
-from .fleet import Fleet
-from .messages import Encoded, array_bytes, encoded_reply, reply_file, slot_key
+from ..arrays import Layout, Model, defect, from_record, model_bytes
+from ..fleet import Fleet
+from ..result import EXAMPLES, Replies, Update
+from .messages import Encoded, encoded_reply, reply_file, slot_key
+from .traffic import Delivery, TrafficMeter
 
-EXAMPLES = "num-examples"
 DROPPED_OUT = "dropped out (simulated)"
 _SIMULATED_CRASH = "<class '"  # how Flower begins the reason when a Ray worker dies or raises
 
@@ -25,87 +26,47 @@ class QuorumError(RuntimeError):
         self.commonest_cause = commonest_cause
 
 
-@dataclass(frozen=True)
-class Update:
-    client: int
-    model: Model
-    examples: float
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """Bytes that the algorithm needs in a round. A party's figure adds what it sends and what it receives."""
-
-    per_client: int  # the mean over those that took part
-    busiest_client: int
-    server: int
-    total: int  # each transfer once
-    uploaded: int | None = None  # by all clients, each message once
-
-
 class Exchange:
-    def __init__(self, fleet: Fleet, server_round: int, message_type: str, asked: Sequence[int]) -> None:
-        self.fleet = fleet
-        self.server_round = server_round
-        self.message_type = message_type
-        self.asked = list(asked)
-        self.metrics: dict[int, dict[str, float]] = {}
-        self.relayed_bytes = 0
-        self.uploads: dict[int, int] = {}
-        """The bytes of each accepted model, as it travelled."""
-        self.decode: Callable[[int, Encoded], Model] | None = None
-        """Reads a client's compressed reply."""
+    """Send its `messages`, and read the replies as `updates`, `answers` or `scores`. Scores count as no traffic."""
+
+    def __init__(self, fleet: Fleet, server_round: int, asked: Sequence[int], meter: TrafficMeter) -> None:
+        self.fleet, self.server_round, self.asked, self._meter = fleet, server_round, list(asked), meter
         dropouts = fleet.dropouts(server_round)
+        self._metrics: dict[int, Mapping[str, float]] = {}
         self._reasons = {client: DROPPED_OUT for client in asked if client in dropouts}
         self._batches: dict[str, tuple[int, list[int]]] = {}
+        self._deliveries: dict[int, Delivery] = {}
 
-    @property
-    def answered(self) -> list[int]:
-        return list(self.metrics)
-
-    @property
-    def failures(self) -> dict[int, str]:
-        return {client: self._reasons.get(client, "no reply") for client in self.asked if client not in self.metrics}
-
-    def messages(self, config: ConfigRecord, payload: Callable[[list[int]], RecordDict]) -> Iterator[Message]:
+    def messages(
+        self, kind: str, config: ConfigRecord, payload: Callable[[list[int]], RecordDict]
+    ) -> Iterator[Message]:
         present = [client for client in self.asked if client not in self._reasons]
         for index, (node, clients) in enumerate(self.fleet.batches(present)):
             if node is None:
                 self._reasons.update({client: self.fleet.why_absent(client) for client in clients})
                 continue
             content = payload(clients)
+            if "scores" not in config:
+                self._deliveries |= {c: self._meter.delivery(content, slot, c) for slot, c in enumerate(clients)}
             content["config"] = ConfigRecord({**config, "server-round": self.server_round, "clients": clients})
             for slot, client in enumerate(clients):
                 self.fleet.attach(content, slot, client)
             group = f"{self.server_round}/{index}"
             self._batches[group] = index, clients
-            self.relayed_bytes += array_bytes(content)
-            yield Message(content, node, self.message_type, group_id=group)
+            self._meter.relay(content)
+            yield Message(content, node, kind, group_id=group)
 
-    def to_json(self) -> dict[str, Any]:
-        """How a finished round went."""
-        by_client: dict[str, dict[int, Any]] = {
-            "metrics": self.metrics,
-            "uploads": self.uploads,
-            "_reasons": self._reasons,
-        }
-        return {"round": self.server_round, "asked": self.asked} | {k: list(v.items()) for k, v in by_client.items()}
-
-    @classmethod
-    def from_json(cls, fleet: Fleet, stored: dict[str, Any]) -> Self:
-        exchange = cls(fleet, stored["round"], MessageType.TRAIN, stored["asked"])
-        vars(exchange).update({name: dict(stored[name]) for name in ("metrics", "uploads", "_reasons")})
-        return exchange
-
-    def updates(self, replies: Iterable[Message], layout: Layout) -> Iterator[Update]:
-        """The sound models among the replies, in client order."""
+    def updates(
+        self, replies: Iterable[Message], layout: Layout, decode: Callable[[int, Encoded], Model]
+    ) -> Iterator[tuple[Update, Encoded | None]]:
+        """The sound models in client order, each with what it travelled as. Too few of them end in a QuorumError."""
         for clients, content in self._contents(replies):
             file = reply_file(content, self.fleet.store.folder, layout) if self.fleet.shares_disk else None
             for slot, client, metrics in self._slots(clients, content):
                 try:
                     record = content.array_records.get(slot_key("arrays", slot))
-                    if (encoded := encoded_reply(content, slot)) and self.decode:
-                        model = self.decode(client, encoded)
+                    if encoded := encoded_reply(content, slot):
+                        model = decode(client, encoded)
                     else:
                         model = from_record(record) if record is not None else file.read(slot) if file else {}
                     problem = defect(model, layout)
@@ -116,35 +77,45 @@ class Exchange:
                 if problem:
                     self._reasons[client] = problem
                     continue
-                self.metrics[client] = metrics
-                self.uploads[client] = self.uploads.get(client, 0) + model_bytes(encoded.payload if encoded else model)
+                self._metrics[client] = metrics
+                self._meter.count(client, self._deliveries[client], model_bytes(encoded.payload if encoded else model))
                 self.fleet.accept(self.server_round, client, model, content, slot)
-                yield Update(client, model, metrics.get(EXAMPLES, 1))
+                yield Update(client, model, metrics.get(EXAMPLES, 1), metrics), encoded
             if file:
                 file.delete()
+        self.check_quorum()
 
-    def collect_metrics(self, replies: Iterable[Message]) -> None:
+    def answers(self, replies: Iterable[Message]) -> dict[int, dict[str, Any]]:
+        answers: dict[int, dict[str, Any]] = {}
         for clients, content in self._contents(replies):
-            self.metrics.update({client: metrics for _, client, metrics in self._slots(clients, content)})
+            for slot, client, metrics in self._slots(clients, content):
+                record = content.array_records.get(slot_key("answer", slot))
+                arrays = {} if record is None else from_record(record)
+                if problem := defect(arrays, Layout.of(arrays)):
+                    self._reasons[client] = problem
+                    continue
+                self._metrics[client], answers[client] = metrics, {**metrics, **arrays}
+                self._meter.count(client, self._deliveries[client], model_bytes(arrays))
+        return answers
 
-    def mean_metrics(self) -> MetricRecord:
-        """Each metric's mean, weighted by examples. A personalised score counts each client once."""
-        means = MetricRecord()
-        for name in sorted({name for metrics in self.metrics.values() for name in metrics} - {EXAMPLES}):
-            reports = [metrics for metrics in self.metrics.values() if name in metrics]
-            weights = [1 if name.startswith("personalised") else metrics.get(EXAMPLES, 1) for metrics in reports]
-            if total := sum(weights):
-                means[name] = sum(w * metrics[name] for w, metrics in zip(weights, reports, strict=True)) / total
-        return means
+    def scores(self, replies: Iterable[Message]) -> Replies:
+        for clients, content in self._contents(replies):
+            self._metrics.update({client: metrics for _, client, metrics in self._slots(clients, content)})
+        return self.outcome()
+
+    def outcome(self) -> Replies:
+        silent = (client for client in self.asked if client not in self._metrics)
+        failures = {client: self._reasons.get(client, "no reply") for client in silent}
+        return Replies(MappingProxyType(dict(self._metrics)), MappingProxyType(failures))
 
     def check_quorum(self) -> None:
-        needed = math.ceil(self.fleet.quorum * len(self.asked) - 1e-9)
-        if len(self.metrics) < needed:
-            failures = self.failures
+        asked = len(set(self.asked))
+        if len(self._metrics) < (needed := math.ceil(self.fleet.quorum * asked - 1e-9)):
+            failures = self.outcome().failures
             common = [reason for reason, _ in Counter(failures.values()).most_common(3)]
             causes = (f"{why} ({self.fleet.describe([c for c in failures if failures[c] == why])})" for why in common)
             raise QuorumError(
-                f"Round {self.server_round}: {len(self.metrics)} of {len(self.asked)} clients answered, and the "
+                f"Round {self.server_round}: {len(self._metrics)} of {asked} clients answered, and the "
                 f"quorum is {needed}. Causes: {'; '.join(causes)}.",
                 common[0],
             )
@@ -159,10 +130,10 @@ class Exchange:
                 if (reply.error.reason or "").startswith(_SIMULATED_CRASH):
                     self.fleet.host_failed(f"a worker broke down: {_brief(reply.error.reason or '')}")
             else:
-                self.relayed_bytes += array_bytes(reply.content)
+                self._meter.relay(reply.content)
                 yield clients, reply.content
 
-    def _slots(self, clients: list[int], content: RecordDict) -> Iterator[tuple[int, int, dict[str, float]]]:
+    def _slots(self, clients: list[int], content: RecordDict) -> Iterator[tuple[int, int, Mapping[str, float]]]:
         for slot, client in enumerate(clients):
             failure = content.config_records.get(slot_key("failure", slot))
             record = content.metric_records.get(slot_key("metrics", slot), MetricRecord())
@@ -174,7 +145,7 @@ class Exchange:
             elif not all(map(math.isfinite, metrics.values())) or metrics.get(EXAMPLES, 0) < 0:
                 self._reasons[client] = "NaN, infinity or a negative count in the metrics"
             else:
-                yield slot, client, metrics
+                yield slot, client, MappingProxyType(metrics)
 
 
 def _brief(reason: str) -> str:

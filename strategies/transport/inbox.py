@@ -22,7 +22,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
-Parcel = Callable[[], Message | Error]
+HeldReply = Callable[[], Message | Error]
 """A reply that is safely here. Calling it brings it into memory; an Error says why it cannot be had."""
 
 BROKEN_UPLOAD = Error(ErrorCode.REPLY_MESSAGE_UNAVAILABLE, "its upload broke off")
@@ -40,7 +40,7 @@ class Inbox:
         self.grid = grid
         self._abandoned: set[str] = set()
 
-    def pull(self, message_ids: Collection[str]) -> Iterator[tuple[str, Parcel]]:
+    def pull(self, message_ids: Collection[str]) -> Iterator[tuple[str, HeldReply]]:
         """The replies to these messages that are complete, each with its message's id."""
         for reply in self.grid.pull_messages([*message_ids, *self._abandoned]):
             # Errors that the SuperLink makes carry its own node id, so only the message id tells whose they are.
@@ -71,7 +71,7 @@ class SuperLinkInbox(Inbox):
         if not isinstance(invoker.should_giveup, _Patience):
             invoker.should_giveup = _Patience(invoker.should_giveup)
 
-    def pull(self, message_ids: Collection[str]) -> Iterator[tuple[str, Parcel]]:
+    def pull(self, message_ids: Collection[str]) -> Iterator[tuple[str, HeldReply]]:
         untried, listed_at = set(message_ids), -float("inf")
         while untried:
             # Flower destroys a stored reply once its message expires or its node leaves. A listed one is safe.
@@ -81,9 +81,9 @@ class SuperLinkInbox(Inbox):
             if (message_id := next((key for key in self._uploads if key in untried), None)) is None:
                 return
             untried.remove(message_id)
-            if parcel := self._download(self._uploads[message_id]):
+            if reply := self._download(self._uploads[message_id]):
                 self._delete(self._uploads.pop(message_id).root)
-                yield message_id, parcel
+                yield message_id, reply
 
     def is_uploading(self, message_id: str) -> bool:
         return message_id in self._uploads
@@ -120,7 +120,7 @@ class SuperLinkInbox(Inbox):
             self._spool = weakref.ref(spool)  # the file goes with the last reply that needs it
             self._uploads[message_id] = _Upload(tree, spool)
 
-    def _download(self, upload: "_Upload") -> Parcel | None:
+    def _download(self, upload: "_Upload") -> HeldReply | None:
         """Fetch what has arrived. None while more is to come."""
         while upload.missing:
             piece = self._runtime.PullObject(PullObjectRequest(object_id=upload.missing[-1], **self._caller))

@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ..arrays import Layout, Model, raw_bytes
+from ..mixing import BlockReader
 from .array_file import DamagedStoreError
-from .arrays import Layout, Model, raw_bytes
-from .mixing import BlockReader
 
 _ALIGNMENT = 64
 LARGE_MODEL_BYTES = 2**21  # from here on, a file of its own costs less than a copy

@@ -8,7 +8,7 @@ from flwr.app import Error, Message
 from flwr.common.constant import ErrorCode
 from flwr.proto.node_pb2 import NodeInfo
 
-from .inbox import BROKEN_UPLOAD, Inbox, Parcel
+from .inbox import BROKEN_UPLOAD, HeldReply, Inbox
 
 NO_REPLY = ErrorCode.UNKNOWN
 OVERDUE = Error(NO_REPLY, "no reply before the deadline")
@@ -25,21 +25,21 @@ _AFTER_RESTART_SECONDS = 120.0
 
 
 @dataclass(eq=False)
-class Flight:
+class PendingMessage:
     request: Message
     message_id: str
     deadline: float
     retries_left: int = 0
-    parcel: Parcel | None = None
-    landed: threading.Event = field(default_factory=threading.Event)
+    reply: HeldReply | None = None
+    settled: threading.Event = field(default_factory=threading.Event)
 
     @property
     def node(self) -> int:
         return self.request.metadata.dst_node_id
 
-    def land(self, parcel: Parcel) -> None:
-        self.parcel = parcel
-        self.landed.set()
+    def settle(self, reply: HeldReply) -> None:
+        self.reply = reply
+        self.settled.set()
 
 
 class Watch:
@@ -47,46 +47,46 @@ class Watch:
 
     def __init__(self, inbox: Inbox, poll_seconds: float) -> None:
         self.inbox, self.poll_seconds = inbox, poll_seconds
-        self._flights: dict[str, Flight] = {}
+        self._pending: dict[str, PendingMessage] = {}
 
-    def add(self, flight: Flight) -> None:
-        self._flights[flight.message_id] = flight
+    def add(self, sent: PendingMessage) -> None:
+        self._pending[sent.message_id] = sent
 
-    def reply_to(self, flight: Flight) -> Message:
+    def reply_to(self, sent: PendingMessage) -> Message:
         """Wait for the reply, or make the error that stands for it."""
-        self._await(flight)
-        assert flight.parcel is not None
-        outcome, flight.parcel = flight.parcel(), None
+        self._await(sent)
+        assert sent.reply is not None
+        outcome, sent.reply = sent.reply(), None
         if isinstance(outcome, Message) and not (outcome.has_error() and outcome.error.code in _LOST):
             return outcome
         error = outcome if isinstance(outcome, Error) else outcome.error
-        return Message(self._explained(flight, error), reply_to=flight.request)
+        return Message(self._explained(sent, error), reply_to=sent.request)
 
     def close(self) -> None:
         pass
 
-    def _await(self, flight: Flight) -> None:
+    def _await(self, sent: PendingMessage) -> None:
         began = time.monotonic()
-        while not flight.landed.is_set():
+        while not sent.settled.is_set():
             self._poll()
             # Polling takes processor time from the workers, so it slows down during a long wait.
-            flight.landed.wait(max(self.poll_seconds, min(0.05, (time.monotonic() - began) / 50)))
+            sent.settled.wait(max(self.poll_seconds, min(0.05, (time.monotonic() - began) / 50)))
 
-    def _explained(self, flight: Flight, error: Error) -> Error:
+    def _explained(self, sent: PendingMessage, error: Error) -> Error:
         return error
 
     def _poll(self) -> None:
-        # Due before the pull, so that every flight gets one look after its deadline.
-        flights, now = self._flights.copy(), time.monotonic()
-        due = [message_id for message_id, flight in flights.items() if flight.deadline <= now]
-        for message_id, parcel in self.inbox.pull(flights):
-            if flight := self._flights.pop(message_id, None):
-                flight.land(parcel)
+        # Due before the pull, so that every message gets one look after its deadline.
+        pending, now = self._pending.copy(), time.monotonic()
+        due = [message_id for message_id, sent in pending.items() if sent.deadline <= now]
+        for message_id, reply in self.inbox.pull(pending):
+            if sent := self._pending.pop(message_id, None):
+                sent.settle(reply)
         for message_id in due:
-            if flight := self._flights.pop(message_id, None):
+            if sent := self._pending.pop(message_id, None):
                 was_uploading = self.inbox.is_uploading(message_id)
                 self.inbox.abandon(message_id)
-                flight.land((lambda: BROKEN_UPLOAD) if was_uploading else (lambda: OVERDUE))
+                sent.settle((lambda: BROKEN_UPLOAD) if was_uploading else (lambda: OVERDUE))
 
 
 class DeviceWatch(Watch):
@@ -108,15 +108,15 @@ class DeviceWatch(Watch):
         self._closed.set()
         self._thread.join(timeout=5)  # Flower retries for ever if the SuperLink is gone
 
-    def _await(self, flight: Flight) -> None:
-        while not flight.landed.wait(0.2):
+    def _await(self, sent: PendingMessage) -> None:
+        while not sent.settled.wait(0.2):
             if self._failure:
                 raise self._failure
 
-    def _explained(self, flight: Flight, error: Error) -> Error:
+    def _explained(self, sent: PendingMessage, error: Error) -> Error:
         if error is not OVERDUE and error.code not in _LOST:
             return error
-        info = self._online().get(flight.node)
+        info = self._online().get(sent.node)
         if info and self._has_restarted(info):
             reason = RESTARTED
         elif not info or error.code == ErrorCode.NODE_UNAVAILABLE:
@@ -140,7 +140,7 @@ class DeviceWatch(Watch):
                 if time.monotonic() - checked_at > _CHECK_NODES_SECONDS:
                     self._hasten_lost_causes()
                     checked_at = time.monotonic()
-                if self._flights:
+                if self._pending:
                     self._poll()
         except BaseException as error:
             self._failure = error
@@ -148,9 +148,9 @@ class DeviceWatch(Watch):
     def _hasten_lost_causes(self) -> None:
         """Flower says nothing of a node that dies during its upload, or that restarts between two polls."""
         online, now = self._online(), time.monotonic()
-        for flight in self._flights.copy().values():
-            if flight.node not in online and self.inbox.is_uploading(flight.message_id):
-                flight.deadline = now
-            elif flight.node in online and self._has_restarted(online[flight.node]) and not self._has_deadline:
+        for sent in self._pending.copy().values():
+            if sent.node not in online and self.inbox.is_uploading(sent.message_id):
+                sent.deadline = now
+            elif sent.node in online and self._has_restarted(online[sent.node]) and not self._has_deadline:
                 # It may not have had the message before its restart, and then it still answers.
-                flight.deadline = min(flight.deadline, now + _AFTER_RESTART_SECONDS)
+                sent.deadline = min(sent.deadline, now + _AFTER_RESTART_SECONDS)

@@ -18,15 +18,15 @@ from fedflower.experiment.worker import Worker, structure_of
 from fedflower.models.architectures import Architecture
 from fedflower.models.network import Network
 from fedflower.protocol.messages import Job
-from fedflower.strategies import Model, Turn, strategy_class
+from fedflower.strategies import Model, Parts, Turn
 from fedflower.strategies.aggregators import Mean
 from fedflower.strategies.codecs import NoCompression
-from fedflower.strategies.messages import has_neighbours, received_models
 from fedflower.strategies.mixing import SumCache
+from fedflower.strategies.transport.messages import has_neighbours, received_models
 from fedflower.training.device import room_for_models, set_up_process, training_device
 
 
-class Equipment:
+class LoadedRun:
     def __init__(self, job: Job, node_config: UserConfig) -> None:
         self.job, config = job, job.config
         for spec, expected in job.plugin_hashes.items():
@@ -48,8 +48,9 @@ class Equipment:
         network = Network(architecture.build(), architecture, job.fast_path, training_device(config), config.precision)
         self.worker = Worker(config, network, dataset, job.mean, job.std, job.traits, has_own_data, rows.test)
         self.structure = structure_of(network)
+        self.parts = Parts(config, self.structure)
         # A strategy that works at the server alone need not be installed on the nodes.
-        self.turn = strategy_class(config.strategy).client_turn if job.has_own_turn else Turn
+        self.turn = self.parts.turn if job.has_own_turn else Turn
         self.sums: SumCache = {}
 
     def mixed_on_the_gpu(self, content: RecordDict, slots: Sequence[int]) -> dict[int, Model]:

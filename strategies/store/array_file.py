@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from safetensors.numpy import load, save
 
-from .arrays import Model
+from ..arrays import Model
 
 
 class DamagedStoreError(ValueError):

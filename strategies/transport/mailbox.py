@@ -8,13 +8,13 @@ from flwr.app import RecordDict
 
 from fedflower.base.errors import InputError
 
-from .aggregators import Aggregator, Mean
-from .arrays import Layout, Model, checksum, is_float, part_of, with_part
-from .codecs.base import Compressor, change_between, changed
-from .memory import Memory
+from ..aggregators import Aggregator, Mean
+from ..arrays import Layout, Model, checksum, is_float, part_of, with_part
+from ..codecs.base import Compressor, change_between, changed
+from ..memory import Memory
+from ..mixing import SumCache
+from ..model_stack import Models
 from .messages import Encoded, has_neighbours, received_models, starting_model
-from .mixing import SumCache
-from .model_stack import Models
 
 
 @dataclass
@@ -54,11 +54,12 @@ class Mailbox:
 
     def send(self, model: Model, rng: np.random.Generator) -> Model | Encoded:
         """With a codec, this is error feedback (Karimireddy et al. 2019): what it loses is added to the next change."""
-        if type(self.aggregator) is not Mean and not self.has_aggregated:
+        if self.aggregator.name != Mean.name and not self.has_aggregated:
             raise InputError("the strategy does not use the run's aggregator, so leave that key out")
         if self.compressor is None:
             return model
-        reference, lost = starting_model(self.content, self.slot), part_of(self.state, "lost")
+        received, lost = starting_model(self.content, self.slot), part_of(self.state, "lost")
+        reference = {name: array for name, array in received.items() if name in model}
         change = change_between(Layout.of(reference).conform(model), reference)
         change |= {name: change[name] + array for name, array in lost.items()}
         encoded, arrived = self.encode(change, reference, rng)
@@ -77,10 +78,8 @@ class Mailbox:
         self.state = with_part(self.state, part, arrays)
 
 
-def decoded(encoded: Encoded, reference: Model, compressor: Compressor | None) -> Model:
+def decoded(encoded: Encoded, reference: Model, compressor: Compressor) -> Model:
     """The receiver's side of `Mailbox.send`."""
-    if compressor is None:
-        raise ValueError("it is compressed, and this run has no codec")
     if encoded.reference_checksum != checksum(reference):
         raise ValueError("it was compressed against another model than the server holds for this client")
     return changed(reference, compressor.decode(encoded.payload, reference))

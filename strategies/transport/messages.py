@@ -11,6 +11,9 @@ A message serves one client or several, each in a slot. Slot 0 uses Flower's sto
 
 A reply has "metrics.N" for each slot, and its model as "arrays.N", in a file on the shared disk, or through a codec as
 "encoded.N". A client that failed has "failure.N" instead.
+
+A question is an evaluate message whose config has "question". Its answer is numbers in "metrics.N", and any arrays in
+"answer.N".
 """
 
 import math
@@ -18,19 +21,18 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
-from .arrays import Layout, Model, from_record, to_record
-from .mixing import SumCache
-from .model_file import LinkedModelFile, ModelFile
-from .model_stack import Models
+from ..arrays import Layout, Model, from_record, to_record
+from ..mixing import SumCache
+from ..model_stack import Models
+from ..store import Store
+from ..store.model_file import LinkedModelFile, ModelFile
 
 Mixture = tuple[np.ndarray, np.ndarray]
-
-SERVER = -1  # as a sender
 
 
 class Encoded(NamedTuple):
@@ -50,25 +52,31 @@ def clients_of(content: RecordDict) -> list[int]:
 
 
 def pack_mixtures(
-    mixtures: Sequence[Mixture] | Mapping[int, Mixture], models: ModelFile, by_reference: bool, shared: bool = False
+    mixtures: Sequence[Mixture] | Mapping[int, Mixture], store: Store, by_reference: bool, shared: bool = False
 ) -> RecordDict:
-    """`mixtures` go by slot. With `shared`, the one row of `models` is everybody's, and no neighbour's."""
+    """`mixtures` go by slot. With `shared`, a slot gets one model to start from, which is no neighbour's."""
     content, by_slot = RecordDict(), mixtures if isinstance(mixtures, Mapping) else dict(enumerate(mixtures))
     for slot, (sources, weights) in by_slot.items():
         content[slot_key("mixture", slot)] = ConfigRecord(
             {
-                "generation": models.path.name,
+                "generation": store.generation,
                 "sources": sources.astype("<i4").tobytes(),
                 "weights": weights.astype("<f8").tobytes(),
                 "shared": shared,
             }
         )
     if by_reference:
-        content["store"] = ConfigRecord({"path": str(models.path), "layout": models.layout.to_json()})
+        content["store"] = store.reference()
     else:
         for source in np.unique(np.concatenate([sources for sources, _ in by_slot.values()])):
-            content[f"model.{source}"] = to_record(models.read(int(source)))
+            content[f"model.{source}"] = to_record(store.read(int(source)))
     return content
+
+
+def pack_own_models(clients: Sequence[int], store: Store, by_reference: bool) -> RecordDict:
+    """Each client gets the model that the store has for it."""
+    rows = [(np.array([0 if store.is_shared else client]), np.ones(1)) for client in clients]
+    return pack_mixtures(rows, store, by_reference, shared=True)
 
 
 def mixture_of(content: RecordDict, slot: int) -> Mixture | None:
@@ -134,7 +142,7 @@ def _layout_of(record: ArrayRecord) -> Layout:
 
 
 def record_bytes(content: RecordDict, slot: int) -> int:
-    """Of the arrays in a message that are meant for this slot, without its neighbours' models."""
+    """The size of the arrays in a message that are meant for this slot, without its neighbours' models."""
     kinds = {key.rpartition(".")[0] if key.rpartition(".")[2].isdecimal() else key for key in content.array_records}
     own = (slot_key(kind, slot) if slot_key(kind, slot) in content else kind for kind in kinds - {"model", "change"})
     return sum(_layout_of(content.array_records[key]).nbytes for key in own if key in content)
@@ -158,6 +166,11 @@ class ReplyWriter:
         elif model is not None:
             self.content[slot_key("arrays", slot)] = to_record(model)
         self.content[slot_key("metrics", slot)] = metrics
+
+    def add_answer(self, slot: int, answer: Mapping[str, Any]) -> None:
+        if arrays := {name: np.asarray(value) for name, value in answer.items() if np.ndim(value)}:
+            self.content[slot_key("answer", slot)] = to_record(arrays)
+        self.add(slot, MetricRecord({name: float(value) for name, value in answer.items() if name not in arrays}))
 
     def has_answered(self, slot: int) -> bool:
         return any(slot_key(name, slot) in self.content for name in ("metrics", "failure"))

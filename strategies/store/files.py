@@ -1,20 +1,20 @@
 """The models of each round, on disk. The same files are the checkpoint."""
 
 import os
-import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from flwr.app import ConfigRecord
 
+from ..arrays import Layout, Model, raw_bytes
+from ..mixing import BlockReader
 from .array_file import ArrayFile, DamagedStoreError
-from .arrays import Layout, Model, raw_bytes
-from .model_file import LinkedModelFile, ModelFile
-
-__all__ = ["DamagedStoreError", "Generation", "ModelFile", "ModelStore", "sync"]
+from .base import Store
+from .model_file import LinkedModelFile
 
 
 class Generation(LinkedModelFile):
@@ -35,44 +35,52 @@ class Generation(LinkedModelFile):
         return digest.hexdigest()
 
 
-class ModelStore:
-    """The current generation, the one being written, and the last checkpoint's. All others are deleted."""
+class FileStore(Store):
+    """Keeps the current generation, the one being written, and the last checkpoint's. All others are deleted."""
 
     current: Generation
 
     def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder and folder.resolve()
-        self.files: dict[str, ArrayFile] = {}
-        """What belongs to the current generation beside its models."""
+        super().__init__(folder)
         self._pinned: set[Path] = set()
         self._held: set[Path] = set()
         self._defers_syncing = False
         self._unfinished: Generation | None = None
 
     @property
-    def folder(self) -> Path:
-        """A temporary one is made on first use, so that a killed process that never used its store leaves nothing."""
-        if self._folder is None:
-            self._temporary = tempfile.TemporaryDirectory(prefix="fedflower-store-")
-            self._folder = Path(self._temporary.name).resolve()
-        return self._folder
+    def generation(self) -> str:
+        return self.current.path.name
 
-    def open_generation(self, server_round: int, layout: Layout) -> Generation:
-        # A fresh name, so that a repeated round never writes into a file that a checkpoint or a worker holds.
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._unfinished = Generation(self.folder / f"round-{server_round}-{uuid.uuid4().hex[:8]}.bin", layout)
-        return self._unfinished
+    @property
+    def is_shared(self) -> bool:
+        return len(self.current.checksums) == 1
 
-    def open_file(self) -> ArrayFile:
-        """It lasts while it stands in `files`."""
-        return ArrayFile(self.folder / f"arrays-{uuid.uuid4().hex[:8]}.bin")
+    def read(self, client: int = 0) -> Model:
+        return self.current.read(0 if self.is_shared else client)
 
-    def advance(self, generation: Generation) -> None:
-        self.current, self._unfinished = generation, None
+    def block_reader(self) -> AbstractContextManager[BlockReader]:
+        return self.current.block_reader()
+
+    def write(self, client: int, model: Model) -> None:
+        if self._unfinished is None:
+            # A fresh name, so that a repeated round never writes into a file that a checkpoint or a worker holds.
+            self.folder.mkdir(parents=True, exist_ok=True)
+            name = f"round-{self.server_round}-{uuid.uuid4().hex[:8]}.bin"
+            self._unfinished = Generation(self.folder / name, self.layout)
+        self._unfinished.write(client, model)
+
+    def advance(self, clients: int = 0) -> None:
+        if self._unfinished is None:
+            return
+        for client in set(range(clients)) - self._unfinished.checksums.keys():
+            self.write(client, self.read(client))
+        self.current, self._unfinished = self._unfinished, None
         self.prune()
 
+    def reference(self) -> ConfigRecord:
+        return ConfigRecord({"path": str(self.current.path), "layout": self.layout.to_json()})
+
     def flush(self) -> dict[str, Any]:
-        """Make the current generation durable, and describe it for `restore`."""
         if not self._defers_syncing:
             sync(self._current_paths())
         checksums = [self.current.checksums[row] for row in range(len(self.current.checksums))]
@@ -97,7 +105,6 @@ class ModelStore:
         self.prune()
 
     def restore(self, description: dict[str, Any]) -> None:
-        """Verify a flushed generation and make it current. No file is changed."""
         generation = Generation(self.folder / Path(description["file"]).name, Layout.from_json(description["layout"]))
         generation.checksums = dict(enumerate(description["checksums"]))
         for row, expected in generation.checksums.items():
@@ -112,13 +119,13 @@ class ModelStore:
         for file in self.files.values():
             for key in file.index:
                 file.get(key)
-        self.current = generation
+        self.current, self.layout = generation, generation.layout
         self._pinned = self._current_paths()
 
     def discard_unfinished(self) -> None:
-        """Free the space of a round that broke off. Whatever a checkpoint could name stays."""
         if self._unfinished:
             self._unfinished.delete()
+        self._unfinished = None
         for file in self.folder.glob("reply-*.bin"):
             file.unlink(missing_ok=True)
 

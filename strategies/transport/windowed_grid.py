@@ -11,8 +11,8 @@ from flwr.app import Error, Message, RecordDict
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
 
-from .flights import NO_REPLY, DeviceWatch, Flight, Watch
 from .inbox import open_inbox
+from .watch import NO_REPLY, DeviceWatch, PendingMessage, Watch
 
 # A reply expires with its message, so the message outlives its deadline by the time that the last poll may need.
 _LAST_POLL_SECONDS = 15.0
@@ -66,17 +66,17 @@ class WindowedGrid(Grid):
         unsent = messages.stream if isinstance(messages, LazyMessages) else iter(messages)
         turn_began = time.monotonic()
         closes_at = turn_began + (float("inf") if timeout is None else timeout)
-        flights: deque[Flight] = deque()
+        pending: deque[PendingMessage] = deque()
         if (upcoming := next(unsent, None)) is None:
             return
         with closing(self._watch(has_deadline=timeout is not None)) as watch:
             while True:
-                while upcoming and (self.window is None or len(flights) < self.window):
-                    flights.append(self._send(watch, upcoming, closes_at, self.retries))
+                while upcoming and (self.window is None or len(pending) < self.window):
+                    pending.append(self._send(watch, upcoming, closes_at, self.retries))
                     upcoming = next(unsent, None)
-                if not flights:
+                if not pending:
                     return
-                first = flights.popleft()
+                first = pending.popleft()
                 if self.window is not None:
                     # A message may have queued behind the others, so its patience starts with its turn.
                     first.deadline = min(first.deadline, turn_began + self.patience)
@@ -93,26 +93,26 @@ class WindowedGrid(Grid):
             return DeviceWatch(self._inbox, self.poll_seconds, has_deadline)
         return Watch(self._inbox, self.poll_seconds)
 
-    def _send(self, watch: Watch, message: Message, closes_at: float, retries: int) -> Flight:
+    def _send(self, watch: Watch, message: Message, closes_at: float, retries: int) -> PendingMessage:
         now = time.monotonic()
         deadline = min(closes_at, now + self.patience) if self.window is None else closes_at
         if now >= closes_at:
-            return _grounded(message, "the round closed before its turn")
+            return _unsent(message, "the round closed before its turn")
         if self.window is None and deadline < float("inf"):
             # So that a device that comes back does not work through a backlog.
             message.metadata.ttl = deadline - now + _LAST_POLL_SECONDS
         if not (message_id := next(iter(self.grid.push_messages([message])), None)):
-            return _grounded(message, "the SuperLink did not take the message")
-        flight = Flight(_copy(message, message.content if retries else RecordDict()), message_id, deadline, retries)
-        watch.add(flight)
-        return flight
+            return _unsent(message, "the SuperLink did not take the message")
+        request = _copy(message, message.content if retries else RecordDict())
+        watch.add(sent := PendingMessage(request, message_id, deadline, retries))
+        return sent
 
-    def _reply_to(self, watch: Watch, flight: Flight) -> Message:
-        reply = watch.reply_to(flight)
-        while reply.has_error() and flight.retries_left and time.monotonic() < flight.deadline:
-            flight = self._send(watch, flight.request, flight.deadline, flight.retries_left - 1)
-            reply = watch.reply_to(flight)
-        reply.metadata.group_id = flight.request.metadata.group_id
+    def _reply_to(self, watch: Watch, sent: PendingMessage) -> Message:
+        reply = watch.reply_to(sent)
+        while reply.has_error() and sent.retries_left and time.monotonic() < sent.deadline:
+            sent = self._send(watch, sent.request, sent.deadline, sent.retries_left - 1)
+            reply = watch.reply_to(sent)
+        reply.metadata.group_id = sent.request.metadata.group_id
         return reply
 
     def set_run(self, run: Any) -> None:
@@ -145,7 +145,7 @@ def _copy(message: Message, content: RecordDict) -> Message:
     return Message(content, metadata.dst_node_id, metadata.message_type, group_id=metadata.group_id)
 
 
-def _grounded(message: Message, reason: str) -> Flight:
-    flight = Flight(_copy(message, RecordDict()), "", 0.0)
-    flight.land(lambda: Error(NO_REPLY, reason))
-    return flight
+def _unsent(message: Message, reason: str) -> PendingMessage:
+    sent = PendingMessage(_copy(message, RecordDict()), "", 0.0)
+    sent.settle(lambda: Error(NO_REPLY, reason))
+    return sent

@@ -1,0 +1,1 @@
+"""How models travel: messages, their delivery, compression on the way, and the count of their bytes."""
