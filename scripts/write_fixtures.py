@@ -50,6 +50,7 @@ CASES: dict[str, dict[str, Any]] = {
     "outer-momentum": {"strategy": "stored_momentum:OuterMomentum", "strategy-options": "0.4"},
     "interrupted": {"local-rule": "moon", "num-server-rounds": 6, "checkpoint-every": 2, "validation-share": 0.3},
     "devices": {"strategy": "scaffold", "num-clients": 2},
+    "head-only": {"train-only": "head", "strategy": "scaffold", "fraction-train": 0.67},
     "private-image": {**PRIVATE, "dp-level": "image", "fraction-train": 0.67},
     "private-client": {**PRIVATE, "dp-level": "client", "fraction-train": 0.67, "server-optimizer": "momentum"},
     "private-devices": {**PRIVATE, "dp-level": "image", "num-clients": 2, "batch-size": 500},

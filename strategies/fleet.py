@@ -101,5 +101,9 @@ class Fleet:
     def attach(self, content: RecordDict, slot: int, client: int) -> None:
         """Hook: add an app's own records for one client to a message."""
 
+    def attached_bytes(self, client: int) -> int:
+        """Hook: how much of what `attach` adds counts as the client's download."""
+        return 0
+
     def accept(self, server_round: int, client: int, model: Model, content: RecordDict, slot: int) -> None:
         """Hook: a client's trained model has passed its checks and will count."""

@@ -32,6 +32,7 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
     from fedflower.base.text import counted
     from fedflower.data import describe_split
     from fedflower.experiment import planning
+    from fedflower.strategies.arrays import model_bytes
 
     loaded = inputs.config
     experiment = planning.on_its_device(inputs)
@@ -40,7 +41,8 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
     seconds = planning.Speed.trial(experiment).run_seconds(experiment, placement)
     per_client = 2 * experiment.cost.models_received * experiment.model_bytes
     rows = {
-        "Model": f"{loaded.model}, {in_bytes(experiment.model_bytes)} on the wire",
+        "Model": f"{loaded.model}, {in_bytes(experiment.model_bytes)} on the wire"
+        + f", and {in_bytes(model_bytes(experiment.frozen))} of frozen weights once" * bool(experiment.frozen),
         "Workers": f"{placement.workers}" + (f", on {placement.gpus} GPUs" if placement.gpus else ", on the CPU"),
         "Memory": f"about {in_bytes(placement.memory_bytes)}, of {in_bytes(available_memory())} available",
         "Disk": f"up to {in_bytes(planning.disk_bytes(experiment))}, of {in_bytes(planning.free_disk(folder))} free",

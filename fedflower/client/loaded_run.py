@@ -10,6 +10,7 @@ from flwr.app import RecordDict, UserConfig
 
 from fedflower.base.plugins import loaded_hash
 from fedflower.client.causes import TellableError, is_simulated
+from fedflower.client.frozen_weights import frozen_weights
 from fedflower.client.node import device_budget
 from fedflower.client.own_images import Rows, copy_of_the_servers, own_images
 from fedflower.client.resident_models import ResidentModels
@@ -27,7 +28,8 @@ from fedflower.training.device import room_for_models, set_up_process, training_
 
 
 class LoadedRun:
-    def __init__(self, job: Job, node_config: UserConfig) -> None:
+    def __init__(self, job: Job, node_config: UserConfig, content: RecordDict) -> None:
+        """`content` is the first message of the run that this process gets."""
         self.job, config = job, job.config
         for spec, expected in job.plugin_hashes.items():
             if loaded_hash(spec) != expected:
@@ -47,6 +49,8 @@ class LoadedRun:
         architecture = Architecture.of(config.replace(input_size=job.input_size), len(job.classes), job.image_size)
         network = Network(architecture.build(), architecture, job.fast_path, training_device(config), config.precision)
         self.worker = Worker(config, network, dataset, job.mean, job.std, job.traits, has_own_data, rows.test)
+        if job.frozen_checksum:
+            network.load_frozen(frozen_weights(job.frozen_checksum, content, node_config))
         self.structure = structure_of(network)
         self.parts = Parts(config, self.structure)
         # A strategy that works at the server alone need not be installed on the nodes.
@@ -64,9 +68,9 @@ class LoadedRun:
     def _resident(self) -> ResidentModels | None:
         config, network = self.job.config, self.worker.network
         is_plain = (config.aggregator, config.compression, self.turn) == (Mean.name, NoCompression.name, Turn)
-        fits = config.num_clients * network.flat.nbytes <= room_for_models(network.device)
+        fits = config.num_clients * network.flat[network.travelling].nbytes <= room_for_models(network.device)
         serves = is_plain and fits and ResidentModels.serves(self.job.layout)
-        return ResidentModels(config.num_clients, network.flat) if serves else None
+        return ResidentModels(config.num_clients, network.flat[network.travelling]) if serves else None
 
 
 def _the_servers(job: Job) -> Dataset:

@@ -42,8 +42,12 @@ class Forecast:
         links = self.experiment.inputs.links()
         assert links is not None
         clock, known = Clock(links, self.config.traits, None, self.config.round_overhead), dict[str, dict[str, Any]]()
+        first_download = 0 if self.config.traits.is_baseline else model_bytes(self.experiment.frozen)
+        frozen_bytes = np.full(self.config.num_clients, first_download)
         for server_round in range(1, self.config.num_server_rounds + 1):
             transfers = self.transfers(server_round)
+            transfers.down[:] += frozen_bytes[transfers.clients]
+            frozen_bytes[transfers.clients] = 0
             if (key := str(transfers.to_json())) not in known:
                 known[key] = clock.fields(transfers, server_round)
             yield known[key]

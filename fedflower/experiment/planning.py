@@ -58,7 +58,7 @@ def on_its_device(inputs: Inputs) -> Experiment:
 
 def place(experiment: Experiment) -> Placement:
     """As many workers as cores, clients and memory allow. Refuses a run that cannot fit."""
-    config, size = experiment.config, experiment.model_bytes
+    config, size = experiment.config, max(experiment.model_bytes, experiment.network.flat.nbytes)
     free_on_gpus = free_gpu_memory() if training_device(config).type == "cuda" else []
     gpus, cohort = len(free_on_gpus), _given_cohort_size(experiment)
     batch = min(config.batch_size, max(map(len, experiment.inputs.training_rows)))
@@ -121,7 +121,13 @@ def disk_bytes(experiment: Experiment, simulated: bool = True, generations: int 
     states = experiment.state_bytes * (with_state + rewritten) if simulated and generations else 0
     kept = len(config.kept_rounds) * (1 + min(active, len(config.kept_clients))) * stock
     keeps_replies = generations and config.aggregator != Mean.name and not config.traits.uses_graph
-    return generations * stored + states + kept + 3 * stock + (active * experiment.model_bytes if keeps_replies else 0)
+    return (
+        generations * stored
+        + states
+        + kept
+        + (3 + bool(experiment.frozen)) * stock
+        + (active * experiment.model_bytes if keeps_replies else 0)
+    )
 
 
 def check_disk(experiment: Experiment, folder: Path, simulated: bool = True) -> None:

@@ -1,9 +1,10 @@
 """Everything that a config stands for, loaded and checked. Building one is what refuses bad input."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -41,9 +42,9 @@ class Experiment:
         inputs: Inputs,
         classes: Sequence[str],
         device: str = "cpu",
-        stored: tuple[dict[str, Tensor], bool] | None = None,
+        stored: tuple[dict[str, Tensor], Mapping[str, Any]] | None = None,
     ) -> "Experiment":
-        """`stored` is a resumed run's first state dict, and whether it uses the fast path."""
+        """`stored` is a resumed run's first state dict, and its run.json."""
         config = inputs.config
         rule, parts = rule_of(config), Parts(config)
         parts.check()
@@ -59,7 +60,7 @@ class Experiment:
             inputs.links()  # without such names, the devices' may be meant
         architecture = Architecture.of(inputs.data_config, len(classes), inputs.image_size)
         if stored:
-            state, fast = stored
+            state, fast = stored[0], stored[1]["fast_path"]
             module, notes = architecture.with_state(state), list[str]()
         else:
             module, notes = initial_model_and_notes(config, architecture, classes)
@@ -72,6 +73,8 @@ class Experiment:
         if not stored and structure_of(network).dormant and not all(parts_are_exact):
             network = Network(architecture.with_state(state), architecture, False, device, config.precision)
         freeze_untrained(config, network)
+        if stored[1].get("frozen_bytes") if stored else config.train_only != "all":
+            network.hold_back_frozen()
         check_settings(config, trains_batchnorm(config, network), rule.private and rule.loss is LocalRule.loss)
         if config.batch_size == 1 and trains_batchnorm(config, network):
             raise InputError(f"batch-size = 1 cannot train the BatchNorm layers of {config.model}. Use at least 2.")
@@ -140,6 +143,11 @@ class Experiment:
     @property
     def model_bytes(self) -> int:
         return self.layout.nbytes
+
+    @cached_property
+    def frozen(self) -> Model:
+        """The weights that a client gets once, since they never train."""
+        return self.network.frozen_arrays()
 
     @property
     def is_compressed(self) -> bool:

@@ -17,8 +17,8 @@ def spoilt(
 ) -> np.ndarray:
     """The weights that are sent in place of `trained`. Running statistics stay, since a variance must be positive."""
     is_flip, is_spoilt = fault == "sign-flip", np.zeros(len(trained), dtype=bool)
-    for segment in network.parameters:
-        is_spoilt[segment.span] = is_flip or not network.is_dormant(segment)
+    for span in network.in_travelling(each for each in network.parameters if is_flip or not network.is_dormant(each)):
+        is_spoilt[span] = True
     sent, update = trained.copy(), (trained - start)[is_spoilt]
     if is_flip:
         sent[is_spoilt] = start[is_spoilt] - scale * update

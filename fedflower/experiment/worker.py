@@ -96,7 +96,9 @@ class Worker:
             moments = {name: self._on_device(task.model[name]).clone() for name in moments}
         elif config.keep_optimizer:
             moments = {name: rule.state.setdefault(name, fresh) for name, fresh in moments.items()}
-        correction = self._on_device(task.correction["weights"]).to(self.network.dtype) if task.correction else None
+        correction = torch.zeros_like(self.network.flat) if task.correction else None
+        if task.correction and correction is not None:
+            correction[self.network.travelling] = self._on_device(task.correction["weights"])
         fit = rule.trainer.fit(
             rule.gradients,
             rule.segments,
@@ -253,12 +255,16 @@ class Worker:
 
 
 def structure_of(network: Network) -> Structure:
-    layers = [("weights", slice(layer[0].span.start, layer[-1].span.stop)) for layer in network.layers()]
-    buffers = network.statistics
-    statistics = slice(buffers[0].span.start, buffers[-1].span.stop) if buffers else slice(0, 0)
-    dormant = [segment.span.start for segment in network.parameters if network.is_dormant(segment)]
-    trained = [segment.span for segment in network.parameters if network.tensors[segment.name].requires_grad]
+    """What the array "weights" holds, and where."""
+    layers = [("weights", _joined(spans)) for spans in map(network.in_travelling, network.layers()) if spans]
+    statistics = _joined(network.in_travelling(network.statistics))
+    dormant = [span.start for span in network.in_travelling(filter(network.is_dormant, network.parameters))]
+    trained = network.in_travelling(each for each in network.parameters if network.tensors[each.name].requires_grad)
     return Structure(layers, "weights", statistics, dormant, trained)
+
+
+def _joined(spans: Sequence[slice]) -> slice:
+    return slice(spans[0].start, spans[-1].stop) if spans else slice(0, 0)
 
 
 def _as_arrays(tensors: dict[str, torch.Tensor]) -> Model:

@@ -1,7 +1,7 @@
 """One interface over every model: a flat vector of weights, features, and a head."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -79,6 +79,9 @@ class Network:
         for segment in segments:
             tensor = self.tensors[segment.name]
             tensor.data = segment.shaped(self.flat).copy_(tensor.detach())
+        self.travelling = slice(0, end)
+        """The stretch of `flat` that `arrays` gives and `load` takes."""
+        self._frozen: Tensor | None = None
         self.classify_elsewhere: Callable[[Any, np.ndarray], tuple[float, np.ndarray]] | None = None
         """Where set, scoring calls it with a split and its rows, and another process runs the present weights."""
         self._trunk: ResNetTrunk | None = None
@@ -139,21 +142,48 @@ class Network:
         batchnorm = nn.modules.batchnorm._BatchNorm
         return {name for name, module in self.module.named_modules() if isinstance(module, batchnorm)}
 
+    def hold_back_frozen(self) -> None:
+        """From now on only the trained parameters travel. The rest, statistics and counters too, stays as it is."""
+        trained = [segment.span for segment in self.parameters if self.tensors[segment.name].requires_grad]
+        self.travelling, self._frozen = slice(trained[0].start, trained[-1].stop), self.flat.clone()
+
+    def frozen_arrays(self) -> dict[str, np.ndarray]:
+        """What `hold_back_frozen` keeps from travelling. It is empty before that."""
+        if self._frozen is None:
+            return {}
+        flat = self._frozen.cpu().numpy()
+        return {"before": flat[: self.travelling.start], "after": flat[self.travelling.stop :]} | self._counter_arrays()
+
+    def load_frozen(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Take another network's `frozen_arrays`, and hold them back."""
+        self.hold_back_frozen()
+        assert self._frozen is not None
+        self._frozen[: self.travelling.start] = as_tensor(arrays["before"])
+        self._frozen[self.travelling.stop :] = as_tensor(arrays["after"])
+        self._load_counters(arrays)
+
+    def in_travelling(self, segments: Iterable[Segment]) -> list[slice]:
+        """Where those of the segments that travel lie in the array "weights"."""
+        start, stop = self.travelling.start, self.travelling.stop
+        spans = (segment.span for segment in segments if start <= segment.span.start < stop)
+        return [slice(span.start - start, span.stop - start) for span in spans]
+
     def arrays(self) -> dict[str, np.ndarray]:
         """The model as it travels. On a CPU, `weights` is a view that the next training overwrites."""
-        model = {"weights": self.flat.cpu().numpy()}
-        if self.counters:
-            model["counters"] = torch.cat([value.reshape(-1).long() for value in self.counters.values()]).cpu().numpy()
-        return model
+        weights = {"weights": self.flat[self.travelling].cpu().numpy()}
+        return weights | self._counter_arrays() if self._frozen is None else weights
 
     def load(self, model: Mapping[str, np.ndarray]) -> None:
-        self.flat.copy_(as_tensor(model["weights"]))
-        for name, value in self._counter_values(model).items():
-            self.counters[name].copy_(value)
+        if self._frozen is not None:
+            self.flat.copy_(self._frozen)  # the last client's rule may have changed them
+        self.flat[self.travelling].copy_(as_tensor(model["weights"]))
+        self._load_counters(model)
 
     def stock_state(self, model: Mapping[str, np.ndarray], initial: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """`model` as a state dict of the stock architecture. `initial`, the first one, has the dormant weights."""
         flat = as_tensor(model["weights"])
+        if frozen := self.frozen_arrays():
+            flat, model = torch.cat([as_tensor(frozen["before"]), flat, as_tensor(frozen["after"])]), frozen
         state = {segment.name: segment.shaped(flat) for segment in self.parameters + self.statistics}
         state |= self._counter_values(model)
         for name, module in self.module.named_modules():
@@ -165,8 +195,16 @@ class Network:
         held = self.module.state_dict(keep_vars=True)
         return {key: state[first_name[id(held[key])]].clone(memory_format=torch.contiguous_format) for key in initial}
 
+    def _counter_arrays(self) -> dict[str, np.ndarray]:
+        values = [value.reshape(-1).long() for value in self.counters.values()]
+        return {"counters": torch.cat(values).cpu().numpy()} if values else {}
+
+    def _load_counters(self, model: Mapping[str, np.ndarray]) -> None:
+        for name, value in self._counter_values(model).items():
+            self.counters[name].copy_(value)
+
     def _counter_values(self, model: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        if not self.counters:
+        if "counters" not in model:
             return {}
         values = as_tensor(model["counters"]).split([counter.numel() for counter in self.counters.values()])
         pairs = zip(self.counters.items(), values, strict=True)

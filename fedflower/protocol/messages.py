@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from fedflower.config import KEYS, Config, Role, Scalar
 from fedflower.strategies import Layout, Traits
 
-TASK, STATE, HAS_STATE = "task", "state", "has-state"
+TASK, STATE, HAS_STATE, FROZEN = "task", "state", "has-state", "frozen"
 TEST_TALLY, VALIDATION_TALLY = "tally.test.", "tally.validation."
 """These begin the names of the metrics in which a device sends a Tally."""
 NOISE, COUNT, TURNS_PAID = "noise-multiplier", "noised-count", "turns-paid"
@@ -32,6 +32,8 @@ class Job(BaseModel):
     layout: Layout
     plugin_hashes: dict[str, str]
     """Of the user's code that runs on the nodes."""
+    frozen_checksum: str = ""
+    """It is empty unless some weights never train, and so travel apart."""
     count_epsilon: float = 0.0
     """Above 0 where the run hides how many images a client has."""
     fingerprint: str = ""

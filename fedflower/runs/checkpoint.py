@@ -21,6 +21,7 @@ class Checkpoint(BaseModel):
     strategy: dict[str, Any] | None = None  # None before the first round
     state_rounds: dict[int, int] = {}
     device_fingerprints: dict[int, str] = {}
+    frozen_holders: list[int] = []
     observers: dict[str, dict[str, Any]] = {}
 
     def commit(self, run_folder: Path) -> None:

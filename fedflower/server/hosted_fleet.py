@@ -13,9 +13,10 @@ from fedflower.base.text import printable
 from fedflower.client.deadline import GRACE_SECONDS
 from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.messages import HAS_STATE, STATE, TASK
-from fedflower.runs.checkpoint import checkpoint_folder
+from fedflower.runs.checkpoint import Checkpoint, checkpoint_folder
 from fedflower.runs.client_states import ClientStates
 from fedflower.server.budget import Budget
+from fedflower.server.frozen_weights import FrozenWeights
 from fedflower.server.roster import Roster
 from fedflower.strategies import DROPPED_OUT, FileStore, Fleet, Model, WindowedGrid, from_record, slot_key, to_record
 
@@ -41,7 +42,7 @@ def client_names(experiment: Experiment, roster: Roster) -> list[str]:
 class HostedFleet(Fleet):
     store: FileStore
 
-    def __init__(self, experiment: Experiment, roster: Roster, run_folder: Path, state_rounds: dict[int, int]) -> None:
+    def __init__(self, experiment: Experiment, roster: Roster, run_folder: Path, checkpoint: Checkpoint) -> None:
         self.config = config = experiment.config
         super().__init__(
             config.num_clients,
@@ -52,14 +53,15 @@ class HostedFleet(Fleet):
         )
         self.experiment, self.roster = experiment, roster
         self.states = ClientStates(checkpoint_folder(run_folder) / "state")
-        self.state_rounds = dict(state_rounds)
+        self.state_rounds = dict(checkpoint.state_rounds)
+        self.frozen = FrozenWeights(experiment.frozen, run_folder, checkpoint.frozen_holders)
         self.failing: set[int] = set()
         self.seconds_per_client = 1.0
         self.cohort_size = 1
         self.on_model: Callable[[int, int, Model], None] = lambda server_round, client, model: None
         self.budget: Budget | None = None
         # Of the checkpoint on disk, and of the one that is on its way there.
-        self._checkpoint_rounds = self._upcoming_rounds = dict(state_rounds)
+        self._checkpoint_rounds = self._upcoming_rounds = dict(checkpoint.state_rounds)
         self._turns = count()
 
     @property
@@ -78,6 +80,7 @@ class HostedFleet(Fleet):
 
     def ask_a_worker(self, grid: Grid, content: RecordDict, what: str) -> ConfigRecord:
         """Of a simulation, about no client."""
+        self.frozen.attach(content, self.shares_disk)
         (reply,) = self.windowed(grid).send_and_receive([Message(content, self.roster.hosts[0], MessageType.QUERY)])
         if reply.has_error():
             raise HostError(f"{what} broke down ({' '.join(str(reply.error.reason).split())[-300:]})")
@@ -165,6 +168,12 @@ class HostedFleet(Fleet):
         elif self.roster.simulation:
             content[slot_key(STATE, slot)] = to_record(self.states.load(client, state_round))
         content[slot_key(TASK, slot)] = task
+        # Any worker may serve any client, and a device that has failed may have lost its copy.
+        if self.roster.simulation or client not in self.frozen.holders or client in self.failing:
+            self.frozen.attach(content, self.shares_disk)
+
+    def attached_bytes(self, client: int) -> int:
+        return self.frozen.bytes_for(client)
 
     def accept(self, server_round: int, client: int, model: Model, content: RecordDict, slot: int) -> None:
         if content.metric_records[slot_key("metrics", slot)].get(HAS_STATE):
@@ -173,6 +182,7 @@ class HostedFleet(Fleet):
                 keep = [rounds.get(client, 0) for rounds in (self._checkpoint_rounds, self._upcoming_rounds)]
                 self.states.prune(client, server_round, keep)
                 self.states.save(client, server_round, from_record(content.array_records[slot_key(STATE, slot)]))
+        self.frozen.accepted(client)
         self.on_model(server_round, client, model)
 
     def checkpoint_taken(self) -> None:

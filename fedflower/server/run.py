@@ -48,6 +48,7 @@ from fedflower.server.run_folder import reopen, write_new_run
 from fedflower.server.scoring_place import let_workers_score, on_the_servers_gpu
 from fedflower.server.summaries import conclude, explain_stop, introduce
 from fedflower.strategies import DamagedStoreError, QuorumError, RoundStrategy, Turn, from_record, to_record
+from fedflower.strategies.arrays import checksum
 from fedflower.training.device import set_up_process
 
 
@@ -114,7 +115,7 @@ def _matched_to_devices(inputs: Inputs, roster: Roster) -> Inputs:
 def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> list[str]:
     config, began = experiment.config, time.perf_counter()
     experiment = on_the_servers_gpu(experiment, roster)
-    fleet = HostedFleet(experiment, roster, folder, checkpoint.state_rounds)
+    fleet = HostedFleet(experiment, roster, folder, checkpoint)
     strategy = experiment.build_strategy(fleet)
     try:
         if checkpoint.strategy:
@@ -221,6 +222,7 @@ def _job(run: Run, experiment: Experiment, strategy: RoundStrategy) -> Job:
         has_own_turn=has_own_turn,
         layout=experiment.layout,
         plugin_hashes={} if experiment.config.accept_changed_code else {spec: loaded_hash(spec) for spec in on_nodes},
+        frozen_checksum=checksum(experiment.frozen) if experiment.frozen else "",
         count_epsilon=run.info.get("count_epsilon", 0),
         fingerprint=dataset.fingerprint if dataset else "",
         cache_entry=str(folder_of(dataset)) if dataset and run.info["simulated"] else "",

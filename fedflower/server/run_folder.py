@@ -27,6 +27,7 @@ from fedflower.runs.reader import FORMAT_VERSION
 from fedflower.runs.resuming import Resumption
 from fedflower.server.hosted_fleet import client_names
 from fedflower.server.roster import Roster
+from fedflower.strategies.arrays import model_bytes
 from fedflower.training.device import gpu_names
 
 _INITIAL = "initial.safetensors"
@@ -77,7 +78,7 @@ def reopen(resumption: Resumption, device: str = "cpu") -> Experiment:
     file = checkpoint_folder(run.path) / _INITIAL
     if not file.is_file() or checksum(initial := file.read_bytes()) != checkpoint.initial_checksum:
         raise damaged(f"{file} is missing or differs from what was written")
-    experiment = Experiment.prepare(inputs, run.info["classes"], device, (load(initial), run.info["fast_path"]))
+    experiment = Experiment.prepare(inputs, run.info["classes"], device, (load(initial), run.info))
     if _segments_checksum(experiment) != checkpoint.segments_checksum:
         raise InputError(
             f"Cannot resume {run.path}: model = {inputs.config.model!r} now orders its weights in another way. "
@@ -120,6 +121,7 @@ def _description(experiment: Experiment, roster: Roster) -> dict[str, Any]:
         "fast_path": network.fast,
         "parameters": sum(value.numel() for key, value in experiment.initial_state.items() if key not in buffers),
         "model_bytes": experiment.model_bytes,
+        "frozen_bytes": model_bytes(experiment.frozen),
         "data": dataset
         and {
             "fingerprint": dataset.fingerprint,

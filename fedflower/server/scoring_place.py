@@ -26,6 +26,8 @@ def on_the_servers_gpu(experiment: Experiment, roster: Roster) -> Experiment:
     module = architecture.with_state(experiment.initial_state)
     network = Network(module, architecture, experiment.network.fast, scoring_device(config), config.precision)
     freeze_untrained(config, network)
+    if experiment.frozen:
+        network.hold_back_frozen()
     return replace(experiment, network=network)
 
 

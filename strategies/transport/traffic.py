@@ -45,6 +45,10 @@ class TrafficMeter:
         self._relayed += array_bytes(content)
 
     def delivery(self, content: RecordDict, slot: int, client: int) -> Delivery:
+        attached, models = self._strategy.fleet.attached_bytes(client), self._models(content, slot, client)
+        return Delivery(models.download + attached, models.from_server + attached, models.peers, models.from_peers)
+
+    def _models(self, content: RecordDict, slot: int, client: int) -> Delivery:
         if slot_key(RELAY, slot) in content:
             from_server, peers, sizes = relayed_to(content, slot, self._size)
             return Delivery(from_server + sum(sizes), from_server, peers, sizes)

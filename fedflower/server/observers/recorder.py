@@ -121,6 +121,7 @@ class Recorder:
             "strategy": snapshot,
             "state_rounds": fleet.state_rounds,
             "device_fingerprints": fleet.roster.fingerprints,
+            "frozen_holders": sorted(fleet.frozen.holders),
             "observers": {name: state for name, state in self._states.items() if state},
         }
         # pydantic would not copy the changes, and the next round goes on changing them.
