@@ -121,13 +121,8 @@ def disk_bytes(experiment: Experiment, simulated: bool = True, generations: int 
     states = experiment.state_bytes * (with_state + rewritten) if simulated and generations else 0
     kept = len(config.kept_rounds) * (1 + min(active, len(config.kept_clients))) * stock
     keeps_replies = generations and config.aggregator != Mean.name and not config.traits.uses_graph
-    return (
-        generations * stored
-        + states
-        + kept
-        + (3 + bool(experiment.frozen)) * stock
-        + (active * experiment.model_bytes if keeps_replies else 0)
-    )
+    replies = active * experiment.model_bytes if keeps_replies else 0
+    return generations * stored + states + kept + (3 + bool(experiment.frozen)) * stock + replies
 
 
 def check_disk(experiment: Experiment, folder: Path, simulated: bool = True) -> None:

@@ -38,9 +38,7 @@ def test_the_model_is_that_of_a_run_in_which_all_weights_travel(tmp_path, monkey
     first = load_file(apart.path / "checkpoint" / "initial.safetensors")
     changed = {name for name, array in weights(apart).items() if not np.array_equal(array, first[name])}
     assert changed == {"8.weight", "8.bias"}
-    assert (
-        apart.info["model_bytes"] < whole.info["model_bytes"] == whole.info["model_bytes"] + whole.info["frozen_bytes"]
-    )
+    assert apart.info["model_bytes"] < whole.info["model_bytes"] and not whole.info["frozen_bytes"]
     if method.get("strategy") != "pfedla":  # its hypernetworks have a row for each layer that travels
         for name, array in weights(whole).items():
             np.testing.assert_allclose(weights(apart)[name], array, atol=1e-7)
