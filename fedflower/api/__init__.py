@@ -1,6 +1,6 @@
 """The Python API, for scripts and notebooks. Import these names from `fedflower`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from fedflower.base import scripts
 from fedflower.base.errors import InputError, RunError
 from fedflower.config import Config, Scalar, canonical_key
 from fedflower.config.files import load_config, overlay, read_values, resolve_paths
+from fedflower.config.options import dotted
 from fedflower.runs.reader import Run, load_run
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 __all__ = ["Config", "InputError", "Run", "RunError", "check", "load_config", "load_model", "load_run", "resume", "run"]
 
 
-Setting = Scalar | Path | Callable[..., Any]
+Setting = Scalar | Path | Callable[..., Any] | Mapping[str, Scalar]
 
 
 def run(
@@ -77,9 +78,10 @@ def load_model(run: Run | str | Path, best: bool = False) -> "nn.Module":
 def _typed(settings: dict[str, Setting]) -> dict[str, Scalar]:
     if scripts.is_loading.get():
         raise InputError("its definition depends on a run's result, or on a statement that starts a run")
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in ((canonical_key(key), value) for key, value in settings.items()):
-        values[key] = spec_of(key, value) if callable(value) else str(value) if isinstance(value, Path) else value
+        typed = spec_of(key, value) if callable(value) else str(value) if isinstance(value, Path) else value
+        values |= dotted(key, typed)
     return resolve_paths(values, Path.cwd())
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.base.text import decode_text
 from fedflower.config.catalogue import KEYS, canonical_key
+from fedflower.config.options import dotted
 from fedflower.config.schema import Config
 from fedflower.config.values import read_float
 
@@ -89,7 +90,7 @@ def canonical_table(table: Mapping[str, Any], file: Path) -> dict[str, Any]:
     for key, value in table.items():
         if canonical_key(key) in values:
             raise InputError(f"{file} sets {canonical_key(key)} twice, in different spellings. Keep one.")
-        values[canonical_key(key)] = value
+        values |= dotted(canonical_key(key), value)
     return values
 
 

@@ -10,6 +10,7 @@ from fedflower.config.automatic import automatic_values
 from fedflower.config.catalogue import KEYS, canonical_key, kebab, keys_where
 from fedflower.config.keys import AllKeys
 from fedflower.config.keys.declaration import AUTO
+from fedflower.config.options import folded
 from fedflower.config.values import Scalar, explain, not_one_of, parse_ranges, tidy
 
 if TYPE_CHECKING:
@@ -95,7 +96,8 @@ class Config(AllKeys):
 
     @classmethod
     def _checked(cls, tidied: Mapping[str, Any], typed: Mapping[str, Any]) -> Self:
-        changes = {canonical_key(key): tidy(canonical_key(key), value) for key, value in typed.items()}
+        settings = folded({canonical_key(key): value for key, value in typed.items()}, tidied)
+        changes = {key: tidy(key, value) for key, value in settings.items()}
         try:
             return cls.model_validate({**tidied, **changes})
         except ValidationError as error:

@@ -42,15 +42,15 @@ class Runtime:
 
 
 @contextmanager
-def simulation_runtime(libraries: Sequence[str] = ()) -> Iterator[Runtime]:
+def simulation_runtime(libraries: Sequence[str] = (), **variables: str) -> Iterator[Runtime]:
     """For one submission. Returns while the runtime is still starting, and Ray starts only with the submission.
 
-    `libraries` are imported once for the server and all workers.
+    `libraries` are imported once for the server and all workers, and `variables` join their environment.
     """
     # Only its owner can enter it. Ray puts sockets under here, and their paths are limited to about 100 bytes.
     scratch = Path(tempfile.mkdtemp(prefix="ff-", dir=None if len(tempfile.gettempdir()) < 12 else "/tmp"))
     command = [sys.executable, "-P", "-m", "fedflower.launch.runtime", str(scratch / _REQUEST_FILE), *libraries]
-    with supervised(command, scratch, _environment(scratch)) as output:
+    with supervised(command, scratch, _environment(scratch) | variables) as output:
         yield Runtime(scratch, output)
 
 

@@ -1,19 +1,23 @@
 """The contract that every method must keep, checked through real Flower on the embedded digits."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file
 
 from fedflower.base.errors import InputError
+from fedflower.base.patches import uses_own_ray
 from fedflower.config import Config, Scalar
 from fedflower.launch.progress import Display, RunOutcome
 from fedflower.runs.folder import LOG_FILE
 from fedflower.runs.reader import Run, load_run
 from fedflower.strategies import FedAvg, Gossip, Parts
+from fedflower.strategies.hooks import HOOK_LOG
+from fedflower.studies.own_parts import built_in_bases, uncalled_hooks
 
 _ROUNDS = 6
 _BASE: dict[str, Scalar] = {
@@ -23,6 +27,10 @@ _BASE: dict[str, Scalar] = {
     "dirichlet-disjoint": False, "device": "cpu", "report": False,
 }  # fmt: skip
 _DROPOUTS: dict[str, Scalar] = {"dropout-rate": 0.25, "quorum": 0.0}
+# Holding images out leaves clients of unequal sizes, which take unequal numbers of steps.
+_UNEVEN: dict[str, Scalar] = {
+    "validation-share": 0.4, "batch-size": 4, "local-epochs": 1, "precision": "float64", "fast-path": False,
+}  # fmt: skip
 _LEAST_ACCURACY = 0.5
 _VARYING = ("seconds", "timing", "bytes_relayed", "client_seconds")
 
@@ -61,6 +69,9 @@ class Contract:
         if self.config.compression == Config().compression:  # a codec sees other numbers on the fast path
             exact = self.config.replace(precision="float64", num_server_rounds=2, local_epochs=1, weight_decay=0.05)
             configs |= {"fast": exact, "stock": exact.replace(fast_path=False)}
+        if bases := built_in_bases(self.config):
+            configs["own"] = own = config.replace(**_UNEVEN)
+            configs |= {f"base-{key}": own.replace(**{key: base}) for key, base in bases.items()}
         queue = {name: run.replace(output_dir=str(self.folder / name)).to_dict() for name, run in configs.items()}
         return queue | {"resumed": {"resume": str(self.folder / "halves"), "resume-rounds": rounds}}
 
@@ -73,6 +84,9 @@ class Contract:
             "It resumes exactly": (_same, "dropouts", "resumed"),
             "The fast path is exact, or off": (_close, "fast", "stock"),
         }
+        for key, base in built_in_bases(self.config).items():
+            if not outcomes[f"base-{key}"].error:
+                promises[f"It differs from {key} = {base}"] = _differs, "own", f"base-{key}"
         for promise, (judge, *names) in promises.items():
             if names[0] in outcomes:
                 error = next(filter(None, (outcomes[name].error for name in names)), "")
@@ -96,20 +110,34 @@ def check_contract(settings: Mapping[str, Any], folder: Path, quiet: bool = Fals
 
     contracts = contracts_for(settings, folder)
     queue = {(contract.case, name): run for contract in contracts for name, run in contract.queue().items()}
-    with simulation_runtime() as runtime, Display([" ".join(name) for name in queue], quiet, terse=True) as display:
+    with (
+        TemporaryDirectory() as hook_log,
+        simulation_runtime(**{HOOK_LOG: hook_log}) as runtime,
+        Display([" ".join(name) for name in queue], quiet, terse=True) as display,
+    ):
         placement, *_ = [
             place(check_run(contract.config.replace(output_dir=str(contract.folder)))) for contract in contracts
         ]
         folder.mkdir(parents=True, exist_ok=True)
         simulate(runtime, list(queue.values()), placement, 1, None, display, folder / LOG_FILE)
+        # The workers of a Ray cluster have their own environment, and so leave no trace.
+        of_hooks = check_hooks_were_called(contracts, Path(hook_log)) if uses_own_ray() else []
     outcomes = dict(zip(queue, display.outcomes, strict=True))
-    return [
-        check
-        for contract in contracts
-        for check in contract.checks(
-            {name: outcome for (case, name), outcome in outcomes.items() if case == contract.case}
-        )
-    ]
+    checks = []
+    for contract in contracts:
+        checks += contract.checks({name: each for (case, name), each in outcomes.items() if case == contract.case})
+    return checks + of_hooks
+
+
+def check_hooks_were_called(contracts: Sequence[Contract], hook_log: Path) -> list[Check]:
+    """One check for all cases, since a hook may serve only one of them."""
+    if not any(built_in_bases(contract.config) for contract in contracts):
+        return []
+    uncalled = uncalled_hooks((contract.config for contract in contracts), hook_log)
+    problem = f"No run called {' or '.join(uncalled)}. Another hook that you override may have taken its place."
+    problem += " `personalise` needs `personalises = True`." * any(name.endswith(".personalise") for name in uncalled)
+    case = " and ".join(contract.case for contract in contracts)
+    return [Check(case, "Every hook that it overrides is called", problem if uncalled else "")]
 
 
 def _learns(run: Run) -> str:
@@ -135,6 +163,13 @@ def _same(first: Run, second: Run) -> str:
                 "Draw randomness from the generators that you are given, and keep no state in globals or classes."
             )
     return "" if _largest_difference(first, second) == 0 else "The final weights differ."
+
+
+def _differs(own: Run, base: Run) -> str:
+    scores = [run.metrics[-1].get("personalised_accuracy") for run in (own, base)]
+    if scores[0] != scores[1] or _largest_difference(own, base) > 1e-10:
+        return ""
+    return "It gives the same weights, so nothing that it overrides has had an effect."
 
 
 def _close(fast: Run, stock: Run) -> str:

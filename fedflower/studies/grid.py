@@ -20,6 +20,7 @@ from fedflower.config.files import (
     read_values,
     resolve_paths,
 )
+from fedflower.config.options import key_of
 from fedflower.config.reference import read_where
 from fedflower.experiment.choices import settle
 from fedflower.experiment.graphs import topology_of
@@ -120,7 +121,7 @@ def _notes_on_idle_keys(
     stated = (
         key for key in map(canonical_key, {**shared, **overrides}) if key in KEYS and KEYS[key].role.changes_result
     )
-    for key in dict.fromkeys([*varied, *stated]):
+    for key in dict.fromkeys([*map(key_of, varied), *stated]):
         if not KEYS[key].role.changes_result:
             notes.append(f"Runs that differ only in {key} train alike, so they run once, with its first value.")
         elif key not in read:
@@ -134,7 +135,7 @@ def _axis(file: Path, name: str, values: Any) -> Axis:
         raise InputError(f"{file}: the axis {name} must be a list with at least one value, such as {name} = [1, 2].")
     if all(isinstance(value, dict) for value in values):
         points = [canonical_table(value, file) for value in values]
-    elif name in FIELDS:
+    elif key_of(name) in FIELDS:
         points = [{name: value} for value in values]
     else:
         raise InputError(f"{file}: the axis {name!r} is not a config key.{did_you_mean(name, FIELDS)}")
@@ -168,7 +169,7 @@ def _settled(values: Mapping[str, Any]) -> Config:
 
 def _name(config: Config, varied: list[str]) -> str:
     values, unread, parts = config.to_dict(), config.unread_keys(), []
-    for key in map(canonical_key, varied):
+    for key in dict.fromkeys(key_of(canonical_key(name)) for name in varied):
         if key not in unread and KEYS[key].role.changes_result and values[key] != "":
             parts.append(Path(str(values[key])).name if KEYS[key].names_itself else f"{key}-{values[key]}")
     return re.sub(r"[^\w.-]+", "-", "_".join(parts).lower(), flags=re.ASCII).strip(".-")[:150] or "run"

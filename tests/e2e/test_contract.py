@@ -5,7 +5,8 @@ import pytest
 from fedflower.rules import RULES
 from fedflower.runs.reader import load_run
 from fedflower.strategies import AGGREGATORS, CODECS, SERVER_OPTIMIZERS, STRATEGIES
-from fedflower.studies.contract import Contract
+from fedflower.strategies.hooks import HOOK_LOG
+from fedflower.studies.contract import Contract, check_hooks_were_called
 from tests.support import in_process
 from tests.support.real_flower import SMALL, bits
 
@@ -13,6 +14,7 @@ PARTS = [
     *({"aggregator": name} for name in [*AGGREGATORS, "midhinge:Midhinge"] if name != "mean"),
     *({"compression": name, "top-k-share": 0.3} for name in [*CODECS, "random_k:RandomK"] if name != "none"),
 ]
+PUBLISHED = ["fed_dyn:FedDyn", "fed_nova:FedNova", "power_of_choice:PowerOfChoice", "ifca:Ifca"]
 CASES = [
     *({"strategy": name} for name in [*STRATEGIES, "outer_momentum:OuterMomentum"]),
     *({"strategy": mode, **part} for mode in ("fedavg", "gossip") for part in PARTS),
@@ -21,7 +23,8 @@ CASES = [
     {"local-rule": "label_smoothing:LabelSmoothing"},
     *({"server-optimizer": name, "server-momentum": 0.5} for name in SERVER_OPTIMIZERS if name != "none"),
     *({"strategy": name, "compression": "int8"} for name in ("scaffold", "gradient-tracking", "pfedla")),
-    *({"strategy": f"tests.support.subclasses:{name}"} for name in ("SlowMomentum", "FlowerStyle", "Choosy")),
+    *({"strategy": f"tests.support.subclasses:{name}"} for name in ("SlowMomentum", "Choosy")),
+    *({"strategy": name} for name in PUBLISHED),
     {"strategy": "scaffold", "server-optimizer": "momentum", "server-momentum": 0.3},
     {"strategy": "push-sum", "topology": "star"},
     {"strategy": "gossip", "aggregator": "tests.support.subclasses:Smoothed"},
@@ -40,11 +43,12 @@ ON_FLOWER = [
     {"strategy": "cyclic", "momentum": 0.5, "keep-optimizer": True},
     {"strategy": "gradient-tracking"},
     {"strategy": "gossip", "local-steps": 7, "local-rule": "moon", "checkpoint-every": 2},
-    {"strategy": "tests.support.subclasses:FlowerStyle"},
+    {"strategy": "power_of_choice:PowerOfChoice"},
+    {"strategy": "ifca:Ifca"},
 ]
 # The examples run by default, and CI runs them all.
 QUICK = {"outer_momentum:OuterMomentum", "fedavg-midhinge:Midhinge", "gossip-random_k:RandomK"}
-PERSONAL = ("fedala", "ditto", "fedbn", "fedbabu", "pfedla", "alone")
+PERSONAL = ("fedala", "ditto", "fedbn", "fedbabu", "pfedla", "alone", "ifca:Ifca")
 
 
 def name_of(case):
@@ -69,7 +73,9 @@ def test_a_method_keeps_the_contract(request, tmp_path, case):
     is_personal = case.get("local-rule") in PERSONAL or case.get("strategy") in PERSONAL
     assert ("personalised_accuracy" in run.metrics[-1]) == is_personal
     says_nothing = any(":" in case.get(key, "") for key in ("strategy", "aggregator", "compression"))
-    assert run.info["fast_path"] == (not says_nothing or "OuterMomentum" in name_of(case))
+    assert run.info["fast_path"] == (
+        not says_nothing or name_of(case) in ("outer_momentum:OuterMomentum", *PUBLISHED[:3])
+    )
     has_dropouts = any(line["failures"] for line in load_run(tmp_path / "dropouts").metrics)
     assert has_dropouts == (case.get("strategy") != "pooled")
 
@@ -100,3 +106,18 @@ def test_the_contract_catches_hidden_state_and_a_false_claim(tmp_path):
         "It resumes exactly",
         "The fast path is exact, or off",
     }
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "base", "uncalled"),
+    [
+        ("local-rule", "Detached", "plain", "Detached.personalise. "),
+        ("strategy", "PassesItsHookBy", "fedavg", "PassesItsHookBy.next_model or Unasked.answer. "),
+    ],
+)
+def test_the_contract_catches_a_method_that_does_nothing(tmp_path, monkeypatch, key, name, base, uncalled):
+    monkeypatch.setenv(HOOK_LOG, str(tmp_path))
+    contract = Contract.of("case", {key: f"tests.support.subclasses:{name}"}, tmp_path)
+    assert list(problems(in_process, tmp_path, contract.config.to_dict())) == [f"It differs from {key} = {base}"]
+    (check,) = check_hooks_were_called([contract], tmp_path)
+    assert check.problem.startswith(f"No run called {uncalled}")

@@ -5,8 +5,10 @@ from pydantic import Field
 
 from fedflower.base.errors import InputError
 from fedflower.config import Config
+from fedflower.config.files import load_config
 from fedflower.rules import LocalRule, rule_of
 from fedflower.strategies import Aggregator, Codec, FedAvg, Gossip, Parts, ServerOptimizer, Turn
+from fedflower.studies.grid import read_sweep
 from tests.support.experiments import prepare
 
 FAST = {"model": "fedflower.models.probe:probe", "num-clients": 4}
@@ -127,3 +129,24 @@ def test_a_strategys_rule_has_its_options_and_leaves_no_room_for_another(named):
     assert load(settings)[1].options.steps == 7
     with pytest.raises(InputError, match="brings a local rule of its own"):
         load(settings | {"local-rule": "moon"})
+
+
+def test_options_can_be_set_one_by_one_in_every_place(tmp_path):
+    (tmp_path / "run.toml").write_text("strategy-options.alpha = 0.25\n[rule-options]\nWarm-Up = true\n")
+    config = load_config(tmp_path / "run.toml", ["strategy_options.steps=3", "strategy-options.alpha=2"])
+    assert (config.strategy_options, config.rule_options) == ("alpha=2, steps=3", "warm_up=True")
+    assert config.replace(strategy_options={"steps": 4}).strategy_options == "alpha=2, steps=4"
+    with pytest.raises(InputError, match="without a comma"):
+        load_config(None, ["strategy-options.alpha=0,5"])
+
+
+def test_a_sweep_varies_options_and_runs_a_built_in_arm_once(tmp_path, named):
+    own = named(FedAvg, Options=Options)["strategy"]
+    axes = f'strategy = ["fedavg", "{own}"]\nstrategy-options.alpha = [0.1, 1]\nstrategy-options.steps = [5, 6]'
+    (tmp_path / "sweep.toml").write_text(f"strategy-options.warm_up = true\n[axes]\n{axes}\n")
+    study = read_sweep(tmp_path / "sweep.toml")
+    built_in, *others = study.runs.values()
+    assert (built_in.strategy, built_in.strategy_options, study.notes) == ("fedavg", "", ())
+    found = [tuple(vars(Parts(config).strategy.options).values()) for config in others]
+    assert found == [(0.1, True, 5), (0.1, True, 6), (1, True, 5), (1, True, 6)]
+    assert list(study.runs)[-1].endswith("alpha-1-steps-6-warm_up-true")

@@ -5,7 +5,8 @@ from itertools import count
 
 import numpy as np
 
-from fedflower.strategies import Aggregator, FedAvg, Gossip
+from fedflower.rules import LocalRule
+from fedflower.strategies import Aggregator, Average, FedAvg, Gossip, Turn
 
 
 class Plain(FedAvg):
@@ -60,3 +61,31 @@ class Careless(Aggregator):
 
     def combine(self, values, weights):
         return weights @ values + 1e-3 + 1e-5 * (next(self.calls) % 1000)
+
+
+class Detached(LocalRule):
+    """Its penalty has no gradient, and it has forgotten to say that it personalises."""
+
+    def loss(self, images, labels):
+        return super().loss(images, labels) + self.network.flat.detach().square().sum()
+
+    def personalise(self):
+        self.network.flat.zero_()
+
+
+class Unasked(Turn):
+    def answer(self, question):
+        return {}
+
+
+class PassesItsHookBy(FedAvg):
+    client_turn = Unasked
+
+    def combine(self, server_round, updates):
+        average = Average()
+        for update in updates:
+            average.add(update.model)
+        return average.result() if average.weight else None
+
+    def next_model(self, aggregate):
+        return aggregate | {"weights": 0 * aggregate["weights"]}

@@ -43,7 +43,7 @@ class StrategyKeys(Keys):
 
     strategy_options: str = key(
         "",
-        "Free text for a strategy or a server optimizer of your own",
+        "Options of a strategy or a server optimizer of your own",
         Role.METHOD,
         read=When("either is your own", lambda config, _: ":" in config.strategy + config.server_optimizer),
     )
@@ -92,7 +92,7 @@ class ExchangeKeys(Keys):
         "mean", "How several models become one, at the server or in a gossip client",
         names=lambda: _built_in("AGGREGATORS"), plugin="class", names_itself=True,
     )  # fmt: skip
-    aggregator_options: str = key("", "Free text for an aggregator of your own", read=when("aggregator", plugins=True))
+    aggregator_options: str = key("", "Options of an aggregator of your own", read=when("aggregator", plugins=True))
     trimmed_mean_share: float = key(
         0.2, "Share of the values cut at each end", read=when("aggregator", "trimmed-mean", plugins=True), ge=0, lt=0.5
     )
@@ -116,4 +116,4 @@ class ExchangeKeys(Keys):
         read=When("gossip is compressed", lambda config, traits: traits.uses_graph and config.compression != "none"),
         ge=0, le=1,
     )  # fmt: skip
-    compression_options: str = key("", "Free text for a codec of your own", read=when("compression", plugins=True))
+    compression_options: str = key("", "Options of a codec of your own", read=when("compression", plugins=True))

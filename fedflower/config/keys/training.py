@@ -59,7 +59,7 @@ class RuleKeys(Keys):
         "plain", "`plain`, `fedprox`, `moon`, `fedala`, `sam`, `ditto`, `fedbn` or `fedbabu`",
         plugin="class", names_itself=True, min_length=1,
     )  # fmt: skip
-    rule_options: str = key("", "Free text for a rule of your own", read=_under())
+    rule_options: str = key("", "Options of a rule of your own", read=_under())
     fedprox_mu: float = key(0.1, "Weight of the proximal term", read=_under("fedprox"), ge=0, le=1e6)
     moon_mu: float = key(5.0, "Weight of the contrastive loss", read=_under("moon"), ge=0, le=1e6)
     moon_temperature: float = key(0.5, "Temperature of the similarities", read=_under("moon"), gt=0, le=1e6)
