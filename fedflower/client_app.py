@@ -54,7 +54,7 @@ def _answer(kind: str, content: RecordDict, context: Context) -> RecordDict:
 
 
 def _warm_trainer(context: Context) -> WarmTrainer | None:
-    """None where this process does the work itself. A Ray worker lasts anyway."""
+    """There is no trainer where this process does the work itself. A Ray worker lasts anyway."""
     if Path(sys.argv[0]).name != "flwr-clientapp" or not idle_seconds(context.node_config):
         return None
     gc.freeze()  # this process is about to end, and a last collection of all Flower's modules is wasted time

@@ -60,12 +60,12 @@ class Models:
                     yield name, slice(start, start + values.shape[1]), values
 
     def weighted_sum(self, weights: np.ndarray | None = None) -> Model:
-        """With their own weights, or with others. Integer arrays are counters, and take their maximum."""
+        """The sum under their own weights, or others. Integer arrays are counters, and take their maximum."""
         weights = self.weights if weights is None else np.asarray(weights, dtype=np.float64)
         with self.open_reader() as read:
             return mix(self.clients, weights, self.layout, read, self.generation, self.cache)
 
     def merged(self) -> "Models":
-        """With each client once. A gossip client stands in its own row again for neighbours that are missing."""
+        """The stack with each client once. A gossip client stands in its own row again for missing neighbours."""
         clients, places = np.unique(self.clients, return_inverse=True)
         return replace(self, clients=clients, weights=np.bincount(places, self.weights))

@@ -41,7 +41,7 @@ class ServerOptimizer(Configurable):
         return self.name == ServerOptimizer.name and self.learning_rate == 1
 
     def direction(self, name: str, change: np.ndarray) -> np.ndarray:
-        """Where the array `name` moves, before the learning rate, when the aggregate differs from it by `change`."""
+        """The move of the array `name`, before the learning rate, when the aggregate differs from it by `change`."""
         return change
 
     def plain_positions(self, name: str) -> np.ndarray | slice:

@@ -43,7 +43,7 @@ class LayerSimilarity:
 
     @property
     def same_layer(self) -> dict[str, float]:
-        """For the layer names that both models have."""
+        """The CKA of each layer name that both models have."""
         column_of = {name: column for column, name in enumerate(self.columns)}
         shared = ((row, name) for row, name in enumerate(self.rows) if name in column_of)
         return {name: float(self.matrix[row, column_of[name]]) for row, name in shared}
@@ -77,7 +77,7 @@ def cka(
 
 
 def same_layer_cka(models: Sequence[nn.Module], batches: Iterable[Batch]) -> tuple[tuple[str, ...], np.ndarray]:
-    """For models of one architecture: the layers, and CKA as models x models x layers. Each runs once per batch."""
+    """The layers of models of one architecture, and CKA as models x models x layers. Each runs once per batch."""
     probes = [_Probe(model, None) for model in models]
     sums = torch.zeros((), dtype=torch.float64)
     for inputs in _checked(batches):

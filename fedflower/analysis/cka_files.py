@@ -36,7 +36,7 @@ def write_similarity(folder: Path, similarity: RoundSimilarity, last_round: int)
 
 
 def summary(similarity: RoundSimilarity) -> dict[str, Any]:
-    """As JSON values, with null for what is undefined."""
+    """The results as JSON values, with null for what is undefined."""
     plain = ("round", "batches", "batch_size", "clients", "absent_clients", "layers")
     numbers = ("overall", "among_clients", "against_server", "between_models")
     return {name: getattr(similarity, name) for name in plain} | {

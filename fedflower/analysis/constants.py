@@ -93,7 +93,7 @@ def largest_curvature(model: nn.Module, images: Tensor, labels: Tensor) -> float
 
 @torch.enable_grad()
 def sample_gradients(model: nn.Module, images: Tensor, labels: Tensor, held: int) -> SampleGradients:
-    """From a random sample of the `held` images of one client. Only running sums of the gradients are kept."""
+    """Gradients on a random sample of the `held` images of one client. Only their running sums are kept."""
     weights, count = _trainable(model), len(images)
     total, losses, norms = images.new_zeros((), dtype=torch.float64), [], []
     for image, label in zip(images.split(1), labels.split(1), strict=True):

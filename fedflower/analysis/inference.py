@@ -62,7 +62,7 @@ class Evaluation:
 
     @property
     def class_accuracy(self) -> dict[str, float | None]:
-        """None for a class without images."""
+        """Each class's accuracy, which is None for a class without images."""
         hits = np.bincount(self.labels[self.labels == self.predicted], minlength=len(self.classes)).tolist()
         counts = self.class_images.items()
         return {name: right / images if images else None for (name, images), right in zip(counts, hits, strict=True)}

@@ -23,7 +23,7 @@ def close(path: Path) -> None:
 
 
 def close_all(path: Path) -> None:
-    """With all that lies below it, apart from what symbolic links point to."""
+    """Close the path to others, with all that lies below it, apart from what symbolic links point to."""
     close(path)
     for folder, folders, files in os.walk(path):
         for inner in (Path(folder, name) for name in folders + files):

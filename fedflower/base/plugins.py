@@ -45,7 +45,7 @@ def load_object(spec: str, key: str) -> Any:
 
 
 def source_hash(spec: str) -> str:
-    """Of the plug-in's source as it is on disk now, with the user's other modules that it imports."""
+    """A hash of the plug-in's source as it is on disk now, with the user's other modules that it imports."""
     script, digest = _script_of(spec), hashlib.sha256()
     for name, file in sorted(source_files(spec).items()):
         source = scripts.definitions_source(file, spec.rpartition(":")[2]) if file == script else file.read_bytes()
@@ -55,12 +55,12 @@ def source_hash(spec: str) -> str:
 
 @cache
 def loaded_hash(spec: str) -> str:
-    """As it was when this process imported it. A later edit does not change what the process runs."""
+    """The hash from when this process imported it. A later edit does not change what the process runs."""
     return source_hash(spec)
 
 
 def source_files(spec: str) -> dict[str, Path]:
-    """By their paths as modules. Installed code is followed only within the plug-in's own package."""
+    """The files by their paths as modules. Installed code is followed only within the plug-in's own package."""
     module, _, attribute = spec.rpartition(":")
     script = _script_of(spec)
     files: dict[str, Path] = {script.name: script} if script else {}

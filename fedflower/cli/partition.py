@@ -106,13 +106,11 @@ def _heat_map(counts: "np.ndarray", classes: Sequence[str]) -> Iterator[str]:
 
 
 def _client_sizes(counts: "np.ndarray", clients: Sequence[str]) -> Iterator[str]:
-    from fedflower.base.text import shorten
+    from fedflower.base.text import first_few, shorten
 
     yield "\nClient   Images  Name"
-    for client, name in enumerate(clients[:_MAX_LISTED]):
-        yield f"{client:>6} {counts[client].sum():>8,}  {shorten(name)}"
-    if len(clients) > _MAX_LISTED:
-        yield f"and {len(clients) - _MAX_LISTED:,} more"
+    lines = (f"{client:>6} {counts[client].sum():>8,}  {shorten(name)}" for client, name in enumerate(clients))
+    yield first_few(lines, _MAX_LISTED, "\n")
 
 
 def _reading(dataset: "Dataset") -> Iterator[str]:

@@ -107,11 +107,11 @@ def _run_and_report(study: "Study", out: Path, nodes: int | None, dry_run: bool,
     from fedflower.report import write_report
     from fedflower.report.comparison import compare_runs
     from fedflower.runs.reader import load_run
-    from fedflower.studies.parts import Part
+    from fedflower.studies.parts import StudyPart
     from fedflower.studies.runner import raise_failures, run_folder, run_part
 
     folder = out.expanduser().resolve()
-    failures, has_ended = run_part(study, folder, Part.parse(part), nodes, dry_run)
+    failures, has_ended = run_part(study, folder, StudyPart.parse(part), nodes, dry_run)
     if not has_ended and not dry_run:
         print("This part has ended. The last one to end will write the report.")
     finished: list[Run] = [

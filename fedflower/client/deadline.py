@@ -11,7 +11,7 @@ GRACE_SECONDS = 30
 
 
 class DeadlineExceeded(BaseException):
-    """Not an Exception, so that no `except Exception` in a rule can swallow it."""
+    """It is no Exception, so that no `except Exception` in a rule can swallow it."""
 
 
 @contextmanager

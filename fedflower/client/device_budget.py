@@ -15,7 +15,7 @@ from fedflower.base.errors import InputError
 from fedflower.client.causes import TellableError
 from fedflower.client.state import make_state_folder
 from fedflower.config import Config
-from fedflower.privacy.accounting import Turn, epsilon
+from fedflower.privacy.accounting import Release, epsilon
 from fedflower.privacy.counts import noised_count
 from fedflower.runs.atomic import write_json
 
@@ -25,7 +25,7 @@ NODE_KEYS = ("dp-epsilon", "dp-delta")
 class _Entry(BaseModel):
     """What one client has released in one run."""
 
-    turns: list[tuple[Turn, int]] = []
+    turns: list[tuple[Release, int]] = []
     count: int = 0
     count_epsilon: float = 0.0
 
@@ -73,7 +73,7 @@ class DeviceBudget:
                 self._write(books)
             return entry.count
 
-    def pay(self, config: Config, run_id: str, client: int, turn: Turn) -> int:
+    def pay(self, config: Config, run_id: str, client: int, turn: Release) -> int:
         """Records a turn before it is taken, or refuses it. Returns how many this run has now had."""
         with self._books() as books:
             entry = books.setdefault(run_id if run_id in books else f"{run_id}/{client}", _Entry())
@@ -108,5 +108,5 @@ class DeviceBudget:
 
 
 def _spent(entries: Collection[_Entry], delta: float) -> float:
-    turns = sum((Counter(dict(entry.turns)) for entry in entries), Counter[Turn]())
+    turns = sum((Counter(dict(entry.turns)) for entry in entries), Counter[Release]())
     return sum(entry.count_epsilon for entry in entries) + epsilon(turns, delta)

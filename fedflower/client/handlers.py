@@ -128,7 +128,7 @@ class Client:
     def _tasks(
         self, run: LoadedRun, content: RecordDict, slots: range, reply: ReplyWriter, handed_on: Model | None
     ) -> dict[Visit, Task]:
-        """Of the clients that can start."""
+        """The tasks of the clients that can start."""
         tasks, mixed = {}, run.mixed_on_the_gpu(content, slots)
         for slot in slots:
             with self._sparing_the_others(reply, [slot], Exception):

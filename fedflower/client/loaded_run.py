@@ -58,7 +58,7 @@ class LoadedRun:
         self.sums: SumCache = {}
 
     def mixed_on_the_gpu(self, content: RecordDict, slots: Sequence[int]) -> dict[int, Model]:
-        """By slot, what a cohort's gossip clients receive. Empty where each has to mix for itself."""
+        """What a cohort's gossip clients receive, by slot. It is empty where each has to mix for itself."""
         if len(slots) < 2 or not all(has_neighbours(content, slot) for slot in slots) or not self._resident:
             return {}
         sums = self._resident.weighted_sums([received_models(content, slot) for slot in slots])

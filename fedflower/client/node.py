@@ -19,7 +19,7 @@ _KEYS = ("partition-id", "num-partitions", "dataset", "state-dir", *NODE_KEYS)
 
 
 def device_budget(node_config: UserConfig) -> DeviceBudget | None:
-    """None on a simulated node."""
+    """A simulated node has no budget."""
     return None if is_simulated() else DeviceBudget.of(node_config, state_folder(node_config))
 
 

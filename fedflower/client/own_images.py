@@ -31,7 +31,7 @@ _WHY_LEFT_OUT = (UNREADABLE, "marked as unlabelled", "repeats an earlier line", 
 
 
 class Rows(NamedTuple):
-    """Of the training split. `test` is None where the data set's own test split is scored."""
+    """A client's rows of the training split. `test` is None where the data set's own test split is scored."""
 
     train: np.ndarray
     validation: np.ndarray
@@ -85,7 +85,7 @@ def own_images(
 
 
 def copy_of_the_servers(node_config: UserConfig, job: Job) -> Dataset:
-    """For a device that trains on the rows that the server deals it."""
+    """The data set of a device that trains on the rows that the server deals it."""
     folder = _kept_folder(node_config, job.run_id, "")
     if kept := cache.open_kept(folder):
         return kept

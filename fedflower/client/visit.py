@@ -76,7 +76,7 @@ class Visit:
         if job.count_epsilon and not task.count:
             raise budget.refusal() if budget and budget.epsilon else TellableError("the server lacks its noised count")
         if budget and job.config.dp_level == "image":
-            turn = accounting.Turn.of_images(job.config, task.count or len(task.rows), task.noise_multiplier)
+            turn = accounting.Release.of_images(job.config, task.count or len(task.rows), task.noise_multiplier)
             self.turn.metrics[TURNS_PAID] = budget.pay(job.config, job.run_id, self.client, turn)
 
     def finish(self, trained: Trained, reply: RecordDict) -> Model | Encoded:

@@ -36,7 +36,7 @@ class TrainerError(Exception):
 
 
 def idle_seconds(node_config: dict[str, Any]) -> float | None:
-    """None where the node's value is not a number of seconds."""
+    """The result is None where the node's value is not a number of seconds."""
     value = node_config.get(IDLE_KEY, IDLE_SECONDS)
     return float(value) if type(value) in (int, float) and 0 <= value <= 1e7 else None
 
@@ -113,7 +113,7 @@ class WarmTrainer:
         return self._read_card().get("identity") == self._identity
 
     def _greet(self, seconds: float) -> socket.socket | None:
-        """None if the trainer is gone, frozen, or still busy for a ClientApp that was killed."""
+        """The result is None if the trainer is gone, frozen, or still busy for a ClientApp that was killed."""
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(seconds)
         try:

@@ -20,7 +20,7 @@ CAUSES = {"server": "the server's link", "site": "a site's link", "compute": "a 
 
 @dataclass(frozen=True, eq=False)
 class Transfers:
-    """Of the clients that answered. Bytes are counted as a device would get and send them, through the server."""
+    """The bytes of the clients that answered, counted as a device would get and send them, through the server."""
 
     clients: np.ndarray
     down: np.ndarray
@@ -46,7 +46,7 @@ class Clock:
     overhead: float = 0.0
 
     def fields(self, transfers: Transfers, server_round: int) -> dict[str, Any]:
-        """For a round's line of metrics.jsonl. Pooled training has no time, since its images would have to travel."""
+        """The times for a round's line of metrics.jsonl. Pooled training has none, since its images would travel."""
         if self.traits.pools_data:
             return {}
         parts, slowest = self._through_the_server(transfers)

@@ -14,7 +14,7 @@ _LARGEST_ADAMW_RATE = 1e-3
 
 
 def automatic_values(config: Any) -> dict[str, Any]:
-    """By attribute. They apply to the keys that are left at `auto`."""
+    """The values, by attribute, of the keys that are left at `auto`."""
     optimizer = config.optimizer
     if config.is_auto("optimizer"):
         has_sgd_rate = not config.is_auto("learning-rate") and config.learning_rate > _LARGEST_ADAMW_RATE

@@ -44,7 +44,7 @@ class Config(AllKeys):
         return KEYS[key].is_automatic and key.replace("-", "_") not in self.model_fields_set
 
     def pinned(self) -> Self:
-        """With its present value for each `auto` that the run reads."""
+        """The config with its present value for each `auto` that the run reads."""
         values, unread = self.model_dump(by_alias=True), self.unread_keys()
         return self._checked(self.to_dict() | {key: values[key] for key in _AUTOMATIC if key not in unread}, {})
 

@@ -13,7 +13,7 @@ from fedflower.data import names
 from fedflower.data.account import Account
 from fedflower.data.dataset import NO_OWNER
 from fedflower.data.names import TEST, TRAIN, VALIDATION, fold, listed
-from fedflower.data.source import NO_LABEL, Encoded, Part, Source
+from fedflower.data.source import NO_LABEL, Encoded, EncodedSplit, Source
 
 _TOO_UNLIKELY = 0.01
 
@@ -57,8 +57,8 @@ def assemble(rows: Rows, account: Account, config: Config) -> Source:
     else:
         classes, class_index = names.number_names(found)
 
-    def part(members: list[int]) -> Part:
-        return Part(
+    def part(members: list[int]) -> EncodedSplit:
+        return EncodedSplit(
             labels=np.array([class_index.get(labels[row], NO_LABEL) for row in members], dtype=np.int64),
             fetch=lambda positions: rows.fetch([members[position] for position in positions]),
             describe=lambda position: rows.describe(members[position]),

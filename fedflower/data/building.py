@@ -20,7 +20,7 @@ from fedflower.data.dataset import Reading
 from fedflower.data.decode import UnreadableImageError, decode_measured, quiet_decoders
 from fedflower.data.names import listed
 from fedflower.data.pixels import SIXTEEN_BITS, Extent, choose_range
-from fedflower.data.source import NO_LABEL, Encoded, Part, Source
+from fedflower.data.source import NO_LABEL, Encoded, EncodedSplit, Source
 
 _SIZE_WORTH_THREADS = 64
 _IMAGES_PER_TASK = 32
@@ -31,7 +31,7 @@ _NOTICEABLE_WORK = 100_000  # images times their side: about a second, and more 
 
 Decoded = tuple[np.ndarray, Extent | None] | str
 """The pixels and what `decode_measured` says of them, or the reason why there are none."""
-Plan = dict[str, tuple[Part, np.ndarray]]
+Plan = dict[str, tuple[EncodedSplit, np.ndarray]]
 
 
 @dataclass
@@ -152,7 +152,7 @@ def _write_splits(plan: Plan, size: int, folder: Path, pixel_range: str) -> _Pas
     return done
 
 
-def _decode_rows(part: Part, rows: np.ndarray, size: int, pixel_range: str) -> Iterator[Decoded]:
+def _decode_rows(part: EncodedSplit, rows: np.ndarray, size: int, pixel_range: str) -> Iterator[Decoded]:
     # Pillow releases the interpreter lock while it decodes, which pays only for images that are not tiny.
     threads = min(_MAX_THREADS, os.cpu_count() or 1) if size >= _SIZE_WORTH_THREADS else 1
     pending: deque[Future[list[Decoded]]] = deque()
@@ -177,7 +177,7 @@ def _decode_all(images: Sequence[Encoded], size: int, pixel_range: str) -> list[
 
 
 def _channel_statistics(images: Path) -> tuple[list[float], list[float]]:
-    """From whole-number histograms, so that the result has no summation error."""
+    """The mean and standard deviation, from whole-number histograms, which have no summation error."""
     histogram = np.zeros((3, 256), dtype=np.int64)
     with images.open("rb") as stream:
         while block := stream.read(3 * _PIXELS_PER_PASS):

@@ -60,7 +60,7 @@ def cache_folder() -> Path:
 
 
 def open_entry(folder: Path, stamp: str) -> Entry | None:
-    """None when the entry is missing, damaged, or made from another state of its source."""
+    """The entry, or None when it is missing, damaged, or made from another state of its source."""
     _close_entries(folder.parent)
     return _open(folder, stamp)
 

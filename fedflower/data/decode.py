@@ -43,12 +43,12 @@ def read_image(path: str | Path, size: int, pixel_range: str = FULL_RANGE) -> np
 
 
 def decode(encoded: Encoded, size: int, pixel_range: str = FULL_RANGE) -> np.ndarray:
-    """Upright, with the shorter side scaled to `size` and the longer one cropped about the centre."""
+    """The pixels, upright, with the shorter side scaled to `size` and the longer one cropped about the centre."""
     return decode_measured(encoded, size, pixel_range)[0]
 
 
 def decode_measured(encoded: Encoded, size: int, pixel_range: str) -> tuple[np.ndarray, Extent | None]:
-    """As `decode`, and with the values of an image that has more than 8 bits."""
+    """The pixels that `decode` gives, and the values of an image that has more than 8 bits."""
     with _opened(encoded) as image:
         image.draft("RGB", (2 * size, 2 * size))  # a large JPEG decodes several times faster at a fraction of its size
         has_deep_colour = _has_deep_colour(image)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedflower.data.account import Account
-from fedflower.data.source import Part, Source
+from fedflower.data.source import EncodedSplit, Source
 
 _DARKEST = 16
 
@@ -13,6 +13,8 @@ def read_digits() -> Source:
 
     digits = load_digits()
     images = np.rint(digits.images * (255 / _DARKEST)).astype(np.uint8)
-    part = Part(digits.target.astype(np.int64), lambda rows: list(images[list(rows)]), lambda row: f"digit {row}")
+    part = EncodedSplit(
+        digits.target.astype(np.int64), lambda rows: list(images[list(rows)]), lambda row: f"digit {row}"
+    )
     account = Account(len(images), {"training images": "scikit-learn's digits"})
     return Source(tuple(map(str, digits.target_names)), part, account=account)

@@ -175,7 +175,7 @@ def _other_validation_name(folders: set[Parts], depth: int) -> dict[str, str]:
 
 
 def _layouts(places: dict[Parts, _Place]) -> dict[str, list[str]]:
-    """Such as train/CLASS/IMAGE, for each split."""
+    """Each split's layouts, such as train/CLASS/IMAGE."""
     layouts: dict[str, set[str]] = defaultdict(set)
     for folder, place in places.items():
         if not place.reason:
@@ -212,7 +212,7 @@ def _take_split(folders: Parts, depth: int) -> tuple[str | None, Parts]:
 
 
 def _clients(listing: Listing, top: Parts, plain: dict[Parts, Parts], places: Collection[_Place]) -> list[str]:
-    """From the folders, not the images, so that a client with none still counts."""
+    """The clients come from the folders, not the images, so that one with no image still counts."""
     if any(real != path for real, path in plain.items()):
         return sorted({place.client for place in places if place.client and place.split == TRAIN})
     below = [parts[len(top) :] for parts in listing.folders if parts[: len(top)] == top and len(parts) > len(top)]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedflower.base.errors import InputError, RunError
-from fedflower.base.text import counted
+from fedflower.base.text import counted, first_few
 from fedflower.config import Config
 from fedflower.config.catalogue import keys_where
 from fedflower.config.keys.data import AUTO_RANGE, FULL_RANGE, NONE
@@ -74,7 +74,7 @@ def _open_alike(origin: Origin, config: Config) -> cache.Entry | None:
 
 
 def _entry_folders(origin: Origin, config: Config) -> tuple[Path, Path]:
-    """For a source with a test split of its own, and for one without, since only that depends on the share."""
+    """The entries for a source with a test split and for one without, since only the second depends on the share."""
     values = config.to_dict()
     reading = {name: values[name] for name in READING_KEYS if name not in ("partition", "skip-unreadable")}
     size = config.image_size or (f"for {config.input_size}" if config.input_size else 0)
@@ -121,9 +121,6 @@ def _build(origin: Origin, config: Config, folder: Path, held_out_folder: Path) 
 
 
 def _list_unreadable(images: list[str]) -> str:
-    lines = images[:_LISTED_IMAGES]
-    if len(images) > len(lines):
-        lines.append(f"and {len(images) - len(lines):,} more")
-    listed = "".join(f"\n  {line}" for line in lines)
+    listed = "\n  " + first_few(images, _LISTED_IMAGES, "\n  ")
     count = counted(len(images), "image")
     return f"{count} cannot be read:{listed}\nMend or remove them, or set skip-unreadable = true."

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from fedflower.base.errors import InputError, did_you_mean
+from fedflower.base.text import first_few
 
 TRAIN, TEST, VALIDATION = "train", "test", "validation"
 UNLABELLED = "unlabelled"
@@ -34,7 +35,7 @@ def split_named(name: str) -> str | None:
 
 
 def split_meant(name: str) -> str | None:
-    """Where `name` is known to be a split's: also `dev`, or `test_set`."""
+    """The split that a name stands for, where it is known to be a split's. `dev` and `test_set` count too."""
     own = [word for word in words(name) if not is_filler(word)]
     return None if len(own) != 1 or re.search(r"\d", name) else (_SPLITS | _OTHER_SPLITS).get(own[0])
 
@@ -45,7 +46,7 @@ def splits_in(name: str) -> set[str]:
 
 
 def words(name: str) -> list[str]:
-    """In lower case and without numbers: `trainSet_2` and `trainset` both give train and set."""
+    """The words in lower case and without numbers: `trainSet_2` and `trainset` both give train and set."""
     found = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     matches = ((word, _RUN_TOGETHER.fullmatch(word)) for word in found)
     return [piece for word, both in matches for piece in (both.groups() if both else [word])]
@@ -71,14 +72,12 @@ def is_placeholder(label: str) -> bool:
 
 
 def split_of_folder(name: str) -> str | None:
-    """Only where the name says nothing else, as `test`, `train_images` and `val2017` do."""
+    """The split of a folder whose name says nothing else, as `test`, `train_images` and `val2017` do."""
     return splits.pop() if is_container(name) and len(splits := splits_in(name)) == 1 else None
 
 
 def listed(items: Iterable[object], limit: int = 10) -> str:
-    items = list(items)
-    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(map(repr, items[:limit])) + more
+    return first_few(map(repr, items), limit)
 
 
 def tidy(name: str) -> str:

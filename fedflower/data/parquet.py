@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from fedflower.base.errors import InputError
+from fedflower.base.text import first_few
 from fedflower.config import Config
 from fedflower.data import cache, names
 from fedflower.data.arrow import NamedTable, quiet_datasets, read_tables
@@ -38,7 +39,7 @@ def read_parquet(files: Sequence[Path], root: Path, scratch: Path, config: Confi
     tables = []
     for (sign, constants), group in groupby(range(len(files)), lambda at: (signs[at], _folder_columns(relative[at]))):
         members = list(group)
-        name = "/".join(relative[members[0]]) + (f" and {len(members) - 1:,} more" if len(members) > 1 else "")
+        name = first_few(("/".join(relative[at]) for at in members), 1)
         paths = _plain_names([str(files[at]) for at in members], scratch / f"links-{members[0]}")
         try:
             with quiet_datasets(progress=False):

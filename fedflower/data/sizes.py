@@ -5,14 +5,14 @@ from contextlib import suppress
 import numpy as np
 
 from fedflower.data.decode import UnreadableImageError, dimensions, quiet_decoders
-from fedflower.data.source import Part
+from fedflower.data.source import EncodedSplit
 
 _LARGEST_KEPT_SIZE = 224
 _CHOSEN_SIZES = (32, 64, 128)
 _SIZE_SAMPLE = 1000
 
 
-def choose_size(part: Part, seen: int) -> int:
+def choose_size(part: EncodedSplit, seen: int) -> int:
     """`seen` is the side that the model sees, or 0. Small squares keep theirs, since enlarging them adds nothing."""
     count = len(part.labels)
     shapes = []

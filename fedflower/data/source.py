@@ -25,7 +25,7 @@ Encoded = Path | bytes | np.ndarray | Unavailable
 
 
 @dataclass(frozen=True)
-class Part:
+class EncodedSplit:
     """One split of a source. `fetch` gives the images of some rows, and `describe` names a row in a message."""
 
     labels: np.ndarray
@@ -36,8 +36,8 @@ class Part:
 @dataclass(frozen=True)
 class Source:
     classes: tuple[str, ...]
-    train: Part
-    test: Part | None = None
+    train: EncodedSplit
+    test: EncodedSplit | None = None
     owners: np.ndarray | None = None
     owner_names: tuple[str, ...] = ()
     test_owners: np.ndarray | None = None

@@ -41,7 +41,7 @@ def label_counts(dataset: Dataset, rows: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def describe_split(rows: Sequence[np.ndarray]) -> str:
-    """For example: `100 clients, 500 images each; 45,757 distinct images of 50,000 dealt; no client is empty`."""
+    """A line such as `100 clients, 500 images each; 45,757 distinct images of 50,000 dealt; no client is empty`."""
     sizes = np.array([len(held) for held in rows])
     smallest, largest, empty = sizes.min(), sizes.max(), np.count_nonzero(sizes == 0)
     spread = counted(int(largest), "image") + " each"

@@ -26,7 +26,7 @@ def settle(config: Config) -> Config:
 
 
 def as_the_model_sees(config: Config) -> Config:
-    """With the side that the model sees as `input-size`, which is the side at which photos are then cached."""
+    """The config with the side that the model sees as `input-size`, at which photos are then cached."""
     return config.replace(input_size=seen_size(config))
 
 

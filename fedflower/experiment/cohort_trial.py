@@ -28,7 +28,7 @@ class CohortChoice:
 
 
 def choose_cohort(worker: Worker, clients: int, free_bytes: float) -> CohortChoice:
-    """For a worker that gets `clients` clients in a round, and has `free_bytes` on its device."""
+    """The cohort for a worker that gets `clients` clients in a round, and has `free_bytes` on its device."""
     if clients < 2:
         return CohortChoice(1, "each worker has only one client in a round")
     size = fitting_cohort(worker, clients, free_bytes)
@@ -68,7 +68,7 @@ def disagreement(worker: Worker, size: int) -> float:
 
 
 def seconds_per_step(worker: Worker, size: int) -> float:
-    """Of one client, in cohorts of `size`, with its share of loading and unloading."""
+    """One client's time for a step, in cohorts of `size`, with its share of loading and unloading."""
     tasks = trial_tasks(worker, size if size > 1 else _TIMED_ALONE, _TIMED_STEPS)
     list(_variant(worker, size, 1).train_cohort(tasks))  # the first step sets the kernels up
     began = time.perf_counter()
@@ -90,7 +90,7 @@ def trial_tasks(worker: Worker, clients: int, steps: int) -> Sequence[Task]:
 
 
 def _even_size(clients: int, largest: int) -> int:
-    """So that a round's cohorts are of a size."""
+    """The size at which a round's cohorts are alike."""
     return math.ceil(clients / math.ceil(clients / largest))
 
 

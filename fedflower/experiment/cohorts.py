@@ -13,7 +13,7 @@ _ROWS_PER_CLIENT = 10  # weights, gradients in pieces and whole, moments, and wh
 
 
 def why_one_at_a_time(config: Config, network: Network, traits: Traits) -> str:
-    """Empty where cohorts serve the run."""
+    """The reason is empty where cohorts serve the run."""
     if traits.sequential:
         return "each client starts from the model of the one before"
     if traits.pools_data:

@@ -88,7 +88,7 @@ class Inputs:
 
     @property
     def site_names(self) -> list[str]:
-        """By client, as far as the config and the data tell. Empty for a client without a name."""
+        """Each client's name, as far as the config and the data tell. A client without one gets an empty name."""
         names = self.config.device_names or (self.dataset.owner_names if self.dataset else ())
         return list(names) or [""] * self.config.num_clients
 
@@ -116,7 +116,7 @@ class Inputs:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """Empty where the devices have yet to tell theirs."""
+        """The classes are empty where the devices have yet to tell theirs."""
         if self.dataset:
             return self.dataset.classes
         return tuple(dict.fromkeys(filter(None, map(str.strip, self.config.classes.split(",")))))

@@ -57,7 +57,7 @@ def on_its_device(inputs: Inputs) -> Experiment:
 
 
 def place(experiment: Experiment) -> Placement:
-    """As many workers as cores, clients and memory allow. Refuses a run that cannot fit."""
+    """Plan as many workers as cores, clients and memory allow, and refuse a run that cannot fit."""
     config, size = experiment.config, max(experiment.model_bytes, experiment.network.flat.nbytes)
     free_on_gpus = free_gpu_memory() if training_device(config).type == "cuda" else []
     gpus, cohort = len(free_on_gpus), _given_cohort_size(experiment)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedflower.config import Config
 from fedflower.privacy import counts
-from fedflower.privacy.accounting import Turn
+from fedflower.privacy.accounting import Release
 from fedflower.privacy.ledger import SERVER, Account, Ledger, largest_spending
 from fedflower.strategies import STRATEGIES, RoundStrategy, sample_size
 
@@ -51,7 +51,7 @@ class PrivateRounds:
         config = self.config
         if spender == SERVER:
             sampled = sample_size(config.num_clients, config.fraction_train, config.clients_per_round)
-            return Account(Turn(0.0, sampled / config.num_clients, 1))
+            return Account(Release(0.0, sampled / config.num_clients, 1))
         if (images := self._images_of(spender)) is None:
             return None
-        return Account(Turn.of_images(config, images), images=images if self.ledger.count_epsilon else 0)
+        return Account(Release.of_images(config, images), images=images if self.ledger.count_epsilon else 0)

@@ -78,7 +78,7 @@ class Worker:
         """How many clients it trains as one batch."""
 
     def train_cohort(self, tasks: Sequence[Task]) -> Iterator[Trained]:
-        """In the order of `tasks`. Use each result before asking for the next."""
+        """The results come in the order of `tasks`. Use each before asking for the next."""
         for start in range(0, len(tasks), self.cohort_size):
             cohort = tasks[start : start + self.cohort_size]
             is_worth_stacking = sum(len(task.rows) > 0 for task in cohort) > 1
@@ -186,7 +186,7 @@ class Worker:
         return model | {"weights": spoilt(fault, self.config.fault_scale, start, model["weights"], self.network, rng)}
 
     def score_personalised(self, task: Task) -> dict[str, float]:
-        """Empty where there are no test images for the client."""
+        """The scores are empty where there are no test images for the client."""
         if (test := self.dataset.test) is None or not len(rows := self._personal_test_rows(task, test)):
             return {}
         rule = self._begin(task)

@@ -75,7 +75,7 @@ def _fleet_files(fleet: FleetSpec, folder: Path) -> Iterator[File]:
 
 
 def device_files(fleet: FleetSpec, device: Device, ca_certificate: str) -> Iterator[File]:
-    """With a new key."""
+    """A device's files, with a new key."""
     key, supernode, own = make_device_key(), supernode_service(fleet, device), layout.device_folder(device)
     yield File(own / layout.CA_CERTIFICATE, ca_certificate)
     yield File(own / layout.DEVICE_KEY, key.private, PRIVATE)

@@ -77,7 +77,7 @@ class FleetSpec:
 
     @property
     def public_address(self) -> str:
-        """Where devices connect: the proxy."""
+        """The proxy's address, to which devices connect."""
         return _join_address(self.host, self.port)
 
     @property

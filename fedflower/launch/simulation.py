@@ -43,7 +43,7 @@ class Runtime:
 
 @contextmanager
 def simulation_runtime(libraries: Sequence[str] = (), **variables: str) -> Iterator[Runtime]:
-    """For one submission. Returns while the runtime is still starting, and Ray starts only with the submission.
+    """A runtime for one submission. It is still starting when this returns, and Ray waits for the submission.
 
     `libraries` are imported once for the server and all workers, and `variables` join their environment.
     """

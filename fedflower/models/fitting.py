@@ -3,12 +3,13 @@
 import math
 import re
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from torch import Tensor, nn
 
 from fedflower.base.errors import InputError
+from fedflower.base.text import first_few
 from fedflower.data.names import fold, listed
 from fedflower.models.architectures import Architecture
 
@@ -55,11 +56,11 @@ def load_fitted(
     if problems:
         is_size = any(_POSITIONS.search(key) and given[key].shape != own[key].shape for key in own.keys() & given)
         remedy = ". If this is the right model, set input-size to the one that the weights were trained for"
-        raise InputError(_first_few(problems, "; ") + remedy * is_size)
+        raise InputError(first_few(problems, 3, "; ") + remedy * is_size)
     if lacking := [
         key for key in own if key not in given and _AUXILIARY.search(key) and not key.startswith(tuple(heads))
     ]:
-        notes.append(f"It lacks auxiliary weights, which no prediction needs: {_first_few(lacking)}.")
+        notes.append(f"It lacks auxiliary weights, which no prediction needs: {first_few(lacking, 3)}.")
     model.load_state_dict(given, strict=False)
     return notes
 
@@ -84,7 +85,7 @@ def _under_own_names(given: State, own: State, body: list[str]) -> tuple[State, 
         f"Wrappers are dropped from its names, so {name} is {key}." for key, name in renamed.items() if key != name
     ][:1]
     outside = [name for key, name in bare.items() if not key.startswith(start)]
-    notes += [f"Left out, as no part of the model: {_first_few(outside)}."] if outside else []
+    notes += [f"Left out, as no part of the model: {first_few(outside, 3)}."] if outside else []
     return {key: given[name] for key, name in renamed.items()}, notes
 
 
@@ -147,7 +148,7 @@ def _drop_unused(given: State, model: nn.Module) -> list[str]:
     ]
     for key in unused:
         del given[key]
-    return [f"Left out, since the model does not need them: {_first_few(unused)}."] if unused else []
+    return [f"Left out, since the model does not need them: {first_few(unused, 3)}."] if unused else []
 
 
 def _fit_channels(given: State, own: State, key: str) -> list[str]:
@@ -168,7 +169,7 @@ def _fit_positions(given: State, model: nn.Module, input_size: int) -> list[str]
     for key in keys:
         fits = key in by_timm and by_timm[key].shape == own[key].shape
         given[key] = by_timm[key] if fits else _resampled_tokens(given[key], own[key])
-    return [f"Position embeddings are resampled for {input_size} pixels: {_first_few(keys)}."] if keys else []
+    return [f"Position embeddings are resampled for {input_size} pixels: {first_few(keys, 3)}."] if keys else []
 
 
 def _filtered_by_timm(given: State, model: nn.Module) -> State:
@@ -180,7 +181,7 @@ def _filtered_by_timm(given: State, model: nn.Module) -> State:
 
 
 def _resampled_tokens(given: Tensor, own: Tensor) -> Tensor:
-    """For a ViT of any make: a few class tokens, then a square of patches. Anything else is returned as it is."""
+    """The positions of any ViT: a few class tokens, then a square of patches. Anything else stays as it is."""
     from timm.layers import resample_abs_pos_embed
 
     for prefix in range(_MAX_PREFIX_TOKENS + 1) if given.ndim == own.ndim == 3 else ():
@@ -188,7 +189,3 @@ def _resampled_tokens(given: Tensor, own: Tensor) -> Tensor:
         if len(given) == 1 and all(count > 0 and math.isqrt(count) ** 2 == count for count in patches):
             return resample_abs_pos_embed(given.float(), [math.isqrt(patches[1])] * 2, num_prefix_tokens=prefix)
     return given
-
-
-def _first_few(items: Collection[str], separator: str = ", ") -> str:
-    return separator.join(list(items)[:3]) + (f", and {len(items) - 3} more" if len(items) > 3 else "")

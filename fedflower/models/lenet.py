@@ -37,7 +37,7 @@ class LeNet(nn.Module):
         return self.head(self.fc2(self.fc1(self.shrink(maps).flatten(1)).relu()).relu())
 
     def _widened_convolutions(self) -> list[Callable[[Tensor], Tensor]]:
-        """With two channels of zeros between them: eight floats fill a vector register, and six do not."""
+        """The convolutions with two channels of zeros between them, since eight floats fill a vector register."""
         assert self.conv1.bias is not None
         first = functional.pad(self.conv1.weight, (0, 0, 0, 0, 0, 0, 0, 2)), functional.pad(self.conv1.bias, (0, 2))
         second = functional.pad(self.conv2.weight, (0, 0, 0, 0, 0, 2)), self.conv2.bias

@@ -21,7 +21,7 @@ _ALIGNMENT = 16  # elements; vector loads slow down when they straddle cache lin
 
 @dataclass(frozen=True)
 class Segment:
-    """Where one parameter or buffer lies in the flat vector."""
+    """The place of one parameter or buffer in the flat vector."""
 
     name: str
     span: slice
@@ -87,7 +87,7 @@ class Network:
         self._trunk: ResNetTrunk | None = None
 
     def skip_autograd(self, wanted: bool) -> None:
-        """Only for code that needs nothing but the weights' first derivatives. See ResNetTrunk."""
+        """This suits only code that needs nothing but the weights' first derivatives. See ResNetTrunk."""
         has_trunk = self.fast and self.architecture.name == "resnet18-gn"
         self._trunk = ResNetTrunk(self.module) if wanted and has_trunk else None
 
@@ -163,7 +163,7 @@ class Network:
         self._load_counters(arrays)
 
     def in_travelling(self, segments: Iterable[Segment]) -> list[slice]:
-        """Where those of the segments that travel lie in the array "weights"."""
+        """The places, in the array "weights", of those segments that travel."""
         start, stop = self.travelling.start, self.travelling.stop
         spans = (segment.span for segment in segments if start <= segment.span.start < stop)
         return [slice(span.start - start, span.stop - start) for span in spans]

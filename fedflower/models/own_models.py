@@ -59,7 +59,7 @@ def _call_with_classes(function: Callable[..., object], num_classes: int) -> obj
 
 
 def _output_for(model: nn.Module, image: Tensor) -> Any:
-    """None if the model fails, or takes the channels for a batch, as `view(-1, 784)` does."""
+    """The output, or None if the model fails, or takes the channels for a batch, as `view(-1, 784)` does."""
     with suppress(*SHAPE_ERRORS), torch.no_grad():
         output = model(image)
         if any(tensor.shape[:1] == (1,) for tensor in all_outputs(output)):

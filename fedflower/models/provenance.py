@@ -33,7 +33,7 @@ class Provenance(BaseModel):
 
 
 def provenance_of(config: Config) -> Provenance | None:
-    """Of `init-weights`. None unless fedflower wrote that file."""
+    """What the file `init-weights` says of its training, or None unless fedflower wrote it."""
     if not config.init_weights:
         return None
     file = Path(config.init_weights).expanduser().resolve()

@@ -72,7 +72,7 @@ class _Layer:
 
 
 class ResNetTrunk:
-    """For torchvision's ResNet of basic blocks with GroupNorm."""
+    """The layers below the head of torchvision's ResNet of basic blocks with GroupNorm."""
 
     def __init__(self, model: Any) -> None:
         self.parameters: list[Tensor] = []

@@ -17,7 +17,7 @@ Forward = Callable[[Any, StackedLayers, Tensor], Tensor]
 
 
 def why_not_stackable(network: Network) -> str:
-    """Empty for a network that `StackedNetwork` can run."""
+    """The reason is empty for a network that `StackedNetwork` can run."""
     modules = list(network.module.modules())
     if _forward_of(network) is None:
         return f"only cnn, resnet18-gn and timm's ViTs can be stacked, and {network.architecture.name} is none of them"

@@ -20,7 +20,7 @@ class StackedLayers:
         self.weights, self.clients = weights, clients
 
     def as_maps(self, images: Tensor) -> Tensor:
-        """From (clients, images, channels, height, width)."""
+        """The argument has the shape (clients, images, channels, height, width)."""
         return images.permute(1, 3, 4, 0, 2).flatten(3).permute(0, 3, 1, 2)
 
     def as_vectors(self, maps: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class TapConv(nn.Module):
 
 
 def _what_each_tap_reads(conv: nn.Conv2d, input_size: Size) -> Tensor:
-    """True at (output position, tap, input position) where that tap reads that input for that output."""
+    """A mask over (output position, tap, input position): whether that tap reads that input for that output."""
     one_hot_maps = torch.eye(input_size[0] * input_size[1]).view(-1, 1, *input_size)
     patches = functional.unfold(one_hot_maps, conv.kernel_size, conv.dilation, cast(Size, conv.padding), conv.stride)
     return patches.permute(2, 1, 0) > 0

@@ -19,7 +19,7 @@ ORDERS = (
 _LEAST_NOISE, _MOST_NOISE = 0.1, 1e5
 
 
-class Turn(NamedTuple):
+class Release(NamedTuple):
     """What one client, or the server, releases in one round: steps of the Gaussian mechanism on Poisson samples."""
 
     noise_multiplier: float
@@ -33,8 +33,8 @@ class Turn(NamedTuple):
         return cls(noise_multiplier, 1 / max(1, batches), steps)
 
 
-Spending = Mapping[Turn, int]
-"""How often each kind of turn was taken."""
+Spending = Mapping[Release, int]
+"""How often each kind of release was made."""
 
 
 def epsilon(spending: Spending, delta: float) -> float:
@@ -42,7 +42,7 @@ def epsilon(spending: Spending, delta: float) -> float:
 
 
 def renyi_cost(spending: Spending) -> np.ndarray:
-    """At each of the orders. Such costs add up."""
+    """The cost at each of the orders. Such costs add up."""
     costs = (count * turn.steps * _step_cost(*turn[:2]) for turn, count in spending.items() if count and turn.steps)
     return sum(costs, np.zeros(len(ORDERS)))
 
@@ -55,8 +55,8 @@ def epsilon_of(cost: np.ndarray, delta: float) -> float:
     return float(compute_epsilon(ORDERS, cost, delta)[0])
 
 
-def calibrated(turn: Turn, turns: int, budget: float, delta: float) -> Turn:
-    """With the least noise, to 0.1%, at which `turns` of them stay within the budget."""
+def calibrated(turn: Release, turns: int, budget: float, delta: float) -> Release:
+    """The release with the least noise, to 0.1%, at which `turns` of them stay within the budget."""
     from scipy.optimize import brentq
 
     def excess(log_noise: float) -> float:

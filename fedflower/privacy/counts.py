@@ -18,6 +18,6 @@ def count_epsilon(config: Config) -> float:
 
 
 def noised_count(images: int, epsilon: float) -> int:
-    """With discrete Laplace noise. It is at least the noise's scale, since a tiny divisor would blow up a step."""
+    """The count with discrete Laplace noise. It is at least the noise's scale, or a step could blow up."""
     up, down = secret_generator().geometric(-math.expm1(-epsilon), 2).tolist()
     return max(images + up - down, math.ceil(1 / epsilon))

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedflower.base.errors import InputError, RunError
 from fedflower.config import Config
-from fedflower.privacy.accounting import Turn, calibrated, epsilon
+from fedflower.privacy.accounting import Release, calibrated, epsilon
 
 SERVER = -1
 """Under `dp-level = client` it adds the noise, and is the only one that spends."""
@@ -20,7 +20,7 @@ _ALIKE = 1.1
 
 
 class Account(NamedTuple):
-    turn: Turn
+    turn: Release
     paid: int = 0
     images: int = 0
     """The noised count that the turn follows. 0 for the server, and in a run that began with exact counts."""
@@ -38,10 +38,10 @@ class Ledger:
         self.config, self.planned_turns, self._unnoised = config, planned_turns, unnoised
         self.count_epsilon = count_epsilon
         self.accounts: dict[int, Account] = {}
-        self._calibrated: list[Turn] = []
+        self._calibrated: list[Release] = []
 
     def account_of(self, spender: int) -> Account | None:
-        """None for a device that has yet to tell its size."""
+        """A device that has yet to tell its size has no account."""
         if spender not in self.accounts and (opened := self._unnoised(spender)):
             self.accounts[spender] = opened._replace(turn=self._with_noise(opened.turn))
         return self.accounts.get(spender)
@@ -66,10 +66,10 @@ class Ledger:
     def to_json(self) -> bytes:
         return json.dumps({who: each if each.images else each[:2] for who, each in self.accounts.items()}).encode()
 
-    def _fits(self, turn: Turn, count: int) -> bool:
+    def _fits(self, turn: Release, count: int) -> bool:
         return self.count_epsilon + epsilon({turn: count}, self.config.dp_delta) <= self.config.dp_epsilon
 
-    def _with_noise(self, turn: Turn) -> Turn:
+    def _with_noise(self, turn: Release) -> Release:
         """Calibrating takes up to a second, so a client may take the noise of one that is a little smaller."""
         for other in self._calibrated:
             borrowed = turn._replace(noise_multiplier=other.noise_multiplier)
@@ -82,7 +82,7 @@ class Ledger:
 
 
 def largest_spending(accounts: Mapping[int, Account], count_epsilon: float, delta: float) -> dict[str, Any]:
-    """Of the spender that has spent most, as run.json has it."""
+    """The books of the spender that has spent most, as run.json has them."""
     spending = {(turn, paid): spender for spender, (turn, paid, _) in accounts.items()}
     counting = {"count_epsilon": count_epsilon} if count_epsilon else {}
     if not spending:

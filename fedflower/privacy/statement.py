@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedflower.config import Config
-from fedflower.privacy.accounting import ORDERS, Turn, epsilon_of, renyi_cost
+from fedflower.privacy.accounting import ORDERS, Release, epsilon_of, renyi_cost
 from fedflower.privacy.ledger import Account, largest_spending
 from fedflower.privacy.refusals import most_copies
 
@@ -45,8 +45,8 @@ def _cost_with_copies(accounts: Mapping[int, Account], dealt: Mapping[int, np.nd
     return np.array([np.bincount(images, np.repeat(costs, sizes)).max() for costs in by_order])
 
 
-def _for_copies(turn: Turn, copies: int) -> Turn:
+def _for_copies(turn: Release, copies: int) -> Release:
     """A bound for one client's copies of an image: whenever a step samples one, take it to have sampled all."""
     if copies == 1:
         return turn
-    return Turn(turn.noise_multiplier / copies, 1 - (1 - turn.sampling_rate) ** copies, turn.steps)
+    return Release(turn.noise_multiplier / copies, 1 - (1 - turn.sampling_rate) ** copies, turn.steps)

@@ -18,7 +18,7 @@ def guarantee(privacy: Mapping[str, Any]) -> str:
 
 
 def shortfalls(privacy: Mapping[str, Any]) -> dict[str, str]:
-    """By topic, where a run that an earlier release began gives less than a new one."""
+    """The ways, by topic, in which a run that an earlier release began gives less than a new one."""
     found, copies = {}, privacy.get("most_copies", 1)
     if privacy.get("exact_counts"):
         found["sizes"] = (

@@ -138,12 +138,12 @@ def read_event(line: str) -> Event | None:
 
 
 def announce(topic: Topic, text: str) -> None:
-    """For programs that write their own lines in the form of the prose."""
+    """A line in the form of the prose, for programs that write their own."""
     print(_prose(topic, text), end="", flush=True)
 
 
 def parse_announcement(line: str) -> tuple[Topic, str] | None:
-    """For programs that follow the prose of a plain `flwr run`."""
+    """The parts of such a line, for programs that follow the prose of a plain `flwr run`."""
     topic, _, text = line.rstrip("\r\n").partition(PREFIX)[2].partition(": ")
     return (Topic(topic), text) if topic in list(Topic) else None
 

@@ -138,7 +138,7 @@ def compare_runs(runs: Sequence[Run], baseline: str = "") -> Comparison:
 
 
 def _duels_of_the_study(groups: Sequence[Group]) -> list[Duel]:
-    """None while its baseline has no finished run."""
+    """There are no duels while the study's baseline has no finished run."""
     baseline = study_of(groups[0].runs[0]).get("baseline")
     return find_duels(groups, baseline) if baseline and any(group.arm == baseline for group in groups) else []
 

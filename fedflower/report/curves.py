@@ -159,7 +159,7 @@ def client_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
 
 
 def share_limits(all_axes: Sequence[Axes]) -> None:
-    """So that heights can be compared from panel to panel."""
+    """Give the panels the same limits, so that their heights can be compared."""
     lows, highs = zip(*(axes.get_ylim() for axes in all_axes), strict=True)
     for axes in all_axes:
         axes.set_ylim(min(lows), max(highs))

@@ -103,7 +103,7 @@ def wrapped(text: str, width: int = _LINE_CHARACTERS) -> str:
 
 
 def render(axes: Axes) -> Image.Image:
-    """With a legend below the axes, where it hides no data, if anything drawn has a label."""
+    """Draw the figure, with a legend below the axes, where it hides no data, if anything drawn has a label."""
     figure = axes.figure
     assert isinstance(figure, Figure)
     handles, labels = axes.get_legend_handles_labels()

@@ -24,5 +24,5 @@ def figure_bytes(figure: Figure, kind: str = "png", dpi: int = 130) -> bytes:
 
 
 def save_figure(file: Path, figure: Figure) -> None:
-    """In the format that the file's suffix names."""
+    """Save the figure in the format that the file's suffix names."""
     write_output(file, figure_bytes(figure, file.suffix[1:].lower(), dpi=150))

@@ -98,12 +98,12 @@ class Group:
         return all("selected" in run.accuracy() for run in self.runs)
 
     def score(self, metric: str = "") -> Spread | None:
-        """Of the model that stands for each run."""
+        """The score of the model that stands for each run."""
         return self.accuracy("selected" if self.selects else "final", metric or self.metric)
 
     @cached_property
     def test_scores(self) -> list[TestScores]:
-        """Of those models, class by class and site by site. Empty unless every run has them."""
+        """Those models' scores, class by class and site by site. They are empty unless every run has them."""
         found = [scores for run in self.runs if (scores := run.scores("best" if self.selects else "final"))]
         return found if len(found) == len(self.runs) else []
 
@@ -116,7 +116,7 @@ class Group:
 
 
 def stored_topology(run: Run) -> Topology | None:
-    """Only from what the run folder holds: a report opens no graph file, and runs no user's code."""
+    """The graph as the run folder holds it. A report opens no graph file, and runs no user's code."""
     config = run.config
     if not run.traits.uses_graph or not (config.topology_data or config.topology in KINDS):
         return None
@@ -194,7 +194,7 @@ def _settings(run: Run) -> Settings:
 
 
 def _order(settings: Settings, mode: Traits) -> tuple[Any, ...]:
-    """By task, then gossip from sparse to dense, then the rest by their clients per round."""
+    """Groups go by task, then gossip from sparse to dense, then the rest by their clients per round."""
     ranks = [(key, bool(KEYS[key].plugin) and value != KEYS[key].default, value) for key, value in settings.items()]
     topology = settings.get("topology")
     return (

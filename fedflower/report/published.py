@@ -98,7 +98,7 @@ class Published:
 
 
 def nearest_published(settings: Settings, info: Mapping[str, Any]) -> Published | None:
-    """Also for a local copy of CIFAR-10, and where one setting of the recipe differs. `info` is the run's run.json."""
+    """The paper's figure, also for a local CIFAR-10 and where one setting differs. `info` is the run.json."""
     notes, data = [], info.get("data") or {}
     shape = (tuple(info["classes"]), data.get("train_images"), data.get("test_images"), info.get("image_size"))
     if not _follows(settings, {"dataset": _CIFAR10["dataset"]}):

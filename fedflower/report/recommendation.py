@@ -15,7 +15,7 @@ PARTS = ("Recommended", "Runner-up", "Alone", "Pooled")
 
 
 class Outcome(BaseModel):
-    """On the test images. `score` is the mean of `scores`, which has one per seed."""
+    """A plan's scores on the test images. `score` is the mean of `scores`, which has one per seed."""
 
     name: str
     score: float
@@ -29,7 +29,7 @@ class Outcome(BaseModel):
 
 
 class Trial(BaseModel):
-    """On the validation images. The early score is from the first third of the rounds. A failure has none."""
+    """A plan's validation scores. The early one is from the first third of the rounds. A failure has none."""
 
     name: str
     settings: dict[str, Scalar]

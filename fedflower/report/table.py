@@ -51,7 +51,7 @@ class Table:
         ]
 
     def for_reading(self) -> "Table":
-        """Without the columns that are empty, or only for CSV."""
+        """The table without the columns that are empty, or only for CSV."""
         kept = [
             index
             for index, column in enumerate(self.columns)
@@ -101,5 +101,5 @@ def _csv_cells(cell: Cell, is_spread: bool) -> Sequence[str | float | None]:
 
 
 def _as_text(text: str) -> str:
-    """Or a spreadsheet would run it as a formula."""
+    """A cell is marked as text where a spreadsheet would run it as a formula."""
     return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text

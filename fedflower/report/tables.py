@@ -170,7 +170,7 @@ def round_table(groups: Sequence[Group]) -> Table:
 
 
 def settings_table(groups: Sequence[Group]) -> Table:
-    """Only where the labels leave something out."""
+    """There is a table only where the labels leave something out."""
     keys = [
         key
         for key in varying_keys([group.settings for group in groups])

@@ -66,7 +66,7 @@ class LocalRule:
         return self._in_batchnorm([segment.name for segment in self.network.statistics] + list(self.network.counters))
 
     def prepare(self) -> None:
-        """Before training. It may change the weights."""
+        """This runs before training, and may change the weights."""
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         return self.trainer.cross_entropy(self.network(images), labels)
@@ -85,10 +85,10 @@ class LocalRule:
         return cohort.gradients(batch)
 
     def finish(self) -> None:
-        """After training. The weights that it leaves are sent back."""
+        """This runs after training. The weights that it leaves are sent back."""
 
     def logged_metrics(self) -> dict[str, float]:
-        """After `finish`. metrics.jsonl gets each one's mean over the clients."""
+        """This runs after `finish`. metrics.jsonl gets each metric's mean over the clients."""
         return {}
 
     def personalise(self) -> None:

@@ -46,7 +46,7 @@ def checkpoint_folder(run_folder: Path) -> Path:
 
 
 def checksum(content: Any) -> str:
-    """Of bytes, or of anything that JSON can hold."""
+    """The checksum of bytes, or of anything that JSON can hold."""
     encoded = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
     return hashlib.sha256(encoded).hexdigest()[:32]
 

@@ -78,7 +78,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_config(folder: Path, config: Config) -> None:
-    """Without the keys that point at this folder, so that the file can start another run."""
+    """Write the config without the keys that point at this folder, so that the file can start another run."""
     reusable = config.replace(**{name: key.default for name, key in KEYS.items() if key.role is Role.LAUNCH})
     with suppress(OSError, ValueError):
         if tomllib.loads((folder / "config.toml").read_text("utf-8-sig")) == reusable.to_dict():

@@ -54,7 +54,7 @@ def write_outputs(folder: Path, files: Mapping[str, bytes | None], signature: tu
 
 
 def _checksum(file: Path) -> str:
-    """Empty for a link or a folder, since fedflower writes neither."""
+    """The checksum is empty for a link or a folder, since fedflower writes neither."""
     if file.is_symlink() or not file.is_file():
         return ""
     with open(file, "rb") as stream:

@@ -66,7 +66,7 @@ class Run:
 
     @property
     def last_round(self) -> int:
-        """At which the run has ended, or is meant to."""
+        """The round at which the run has ended, or is meant to."""
         return int(self.info["ended_early"]["round"]) if self.info.get("ended_early") else self.config.num_server_rounds
 
     def scores(self, which: Which = "final") -> TestScores | None:

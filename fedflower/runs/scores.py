@@ -23,7 +23,7 @@ class SiteScore:
 
     @classmethod
     def estimated(cls, tally: Tally, label_counts: Sequence[int]) -> Self | None:
-        """From the recalls on all test images, for the classes that the site trains on."""
+        """A score from the recalls on all test images, for the classes that the site trains on."""
         held = [(label_counts[label], recall) for label, recall in tally.recalls.items() if label_counts[label]]
         if not held:
             return None

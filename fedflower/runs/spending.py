@@ -15,7 +15,7 @@ from fedflower.privacy.statement import statement
 def spent(
     folder: Path, config: Config, info: dict[str, Any], partition: Callable[[], list[list[int]] | None]
 ) -> dict[str, Any] | None:
-    """None for a run that is not private, or has yet to open its ledger."""
+    """The result is None for a run that is not private, or has yet to open its ledger."""
     stored, count_epsilon = info.get("privacy", {}), info.get("count_epsilon", 0.0)
     if config.dp_level == "none" or not (stored or (folder / LEDGER_FILE).exists()):
         return None

@@ -90,7 +90,7 @@ class Tally:
         return cls(Counter({(label, predicted): count for label, predicted, count in cells}))
 
     def to_metrics(self, prefix: str) -> dict[str, float]:
-        """As single numbers, which is what a reply carries."""
+        """The tally as single numbers, which is what a reply carries."""
         cells = {f"{prefix}{label}.{predicted}": float(count) for (label, predicted), count in self.counts.items()}
         return cells | {f"{prefix}loss": self.loss_sum}
 

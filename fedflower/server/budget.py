@@ -20,7 +20,7 @@ from fedflower.strategies.private_fedavg import PrivateFedAvg
 
 
 def dealt_rows(inputs: Inputs, roster: Roster) -> dict[int, np.ndarray]:
-    """Of the clients that train on the server's images, or may yet."""
+    """The rows of the clients that train on the server's images, or may yet."""
     return {client: rows for client, rows in enumerate(inputs.training_rows) if not roster.fingerprints.get(client)}
 
 
@@ -62,7 +62,7 @@ class Budget:
             self._write()
 
     def instructions(self, client: int) -> dict[str, float]:
-        """For its private turn. There are none for a client whose account is not open."""
+        """What a client needs for its private turn. One whose account is not open gets nothing."""
         account = self._ledger.accounts.get(client)
         return {NOISE: account.turn.noise_multiplier, COUNT: account.images} if account else {}
 

@@ -43,7 +43,7 @@ class Node:
 
 
 class Census:
-    """Never waits for a node."""
+    """The census never waits for a node."""
 
     def __init__(self, grid: Grid, query: Callable[[Node], NodeQuery]) -> None:
         self.grid = grid.grid if isinstance(grid, WindowedGrid) else grid

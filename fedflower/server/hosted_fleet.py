@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedflower.base.errors import InputError
-from fedflower.base.text import printable
+from fedflower.base.text import first_few, printable
 from fedflower.client.deadline import GRACE_SECONDS
 from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.messages import HAS_STATE, STATE, TASK
@@ -79,7 +79,7 @@ class HostedFleet(Fleet):
         return WindowedGrid(grid, window, patience=patience * most_clients, retries=retries)
 
     def ask_a_worker(self, grid: Grid, content: RecordDict, what: str) -> ConfigRecord:
-        """Of a simulation, about no client."""
+        """Put a question that concerns no client to a worker of a simulation."""
         self.frozen.attach(content, self.shares_disk)
         (reply,) = self.windowed(grid).send_and_receive([Message(content, self.roster.hosts[0], MessageType.QUERY)])
         if reply.has_error():
@@ -111,13 +111,12 @@ class HostedFleet(Fleet):
 
     @property
     def names(self) -> list[str]:
-        """By client: its device's name, or its site's. Empty where it has neither."""
+        """Each client's device name, or its site's. A client with neither has an empty name."""
         return client_names(self.experiment, self.roster)
 
     def describe(self, clients: Sequence[int]) -> str:
         names = self.names
-        listed = [printable(names[client]) or f"client {client}" for client in clients[:_MOST_NAMED]]
-        return ", ".join(listed) + (f" and {len(clients) - _MOST_NAMED} more" if len(clients) > _MOST_NAMED else "")
+        return first_few((printable(names[client]) or f"client {client}" for client in clients), _MOST_NAMED)
 
     def batches(self, clients: Sequence[int]) -> Iterator[tuple[int | None, list[int]]]:
         roster = self.roster

@@ -64,7 +64,7 @@ class Roster:
 
     @property
     def terms(self) -> dict[str, Any]:
-        """For run.json: what the devices were told before there was one."""
+        """What the devices were told before there was a run.json, which then records it."""
         return {"id": self.run_id} | ({"count_epsilon": self.count_epsilon} if self.count_epsilon else {})
 
     @property
@@ -107,7 +107,7 @@ class Roster:
         self._pass_on_notes(sorted(self.hosts))
 
     def hear_counts(self, counted: Collection[int]) -> None:
-        """Of all devices but those `counted`, now and as they join. A count costs budget, so it is asked for last."""
+        """Ask all devices but those `counted`, now and as they join. A count costs budget, so it is asked for last."""
         self._counted = set(counted)
         nodes = ((client, self._census.nodes[node]) for client, node in self.hosts.items())
         asked = [node for client, node in nodes if self._awaits_count(node, client)]
@@ -317,5 +317,5 @@ class Roster:
 
 
 def _plain_name(partition_id: int | None) -> str:
-    """As `fleet init --devices N` names them."""
+    """The name that `fleet init --devices N` gives a device."""
     return f"device-{partition_id}"

@@ -190,7 +190,7 @@ def _budget(run: Run, fleet: HostedFleet, strategy: RoundStrategy, checkpoint: C
 
 
 def _facts(fleet: HostedFleet, folder: Path) -> dict[str, Any]:
-    """For run.json. A device that joins late brings its name, and one that is away keeps it."""
+    """The facts for run.json. A device that joins late brings its name, and one that is away keeps it."""
     stored = load_run(folder).info.get("client_names") or [""] * fleet.num_clients
     names = [
         before if before and now in ("", f"device-{client}") else now

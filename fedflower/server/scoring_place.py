@@ -32,7 +32,7 @@ def on_the_servers_gpu(experiment: Experiment, roster: Roster) -> Experiment:
 
 
 def let_workers_score(grid: Grid, fleet: HostedFleet, job: Job) -> None:
-    """If they have GPUs. They are idle between two rounds anyway."""
+    """Workers that have GPUs do the scoring. They are idle between two rounds anyway."""
     network, dataset = fleet.experiment.network, fleet.experiment.inputs.dataset
     if not dataset or not _workers_score(fleet.experiment, fleet.roster):
         return

@@ -95,7 +95,7 @@ class Contract:
 
 
 def contracts_for(settings: Mapping[str, Any], folder: Path) -> list[Contract]:
-    """Under the strategy that `settings` name, or else under both modes."""
+    """The contracts under the strategy that `settings` name, or else under both modes."""
     modes = [FedAvg.name] if "server-optimizer" in settings else [FedAvg.name, Gossip.name]
     strategies = [settings["strategy"]] if "strategy" in settings else modes
     cases = {str(name).rpartition(":")[2]: {**settings, "strategy": name} for name in strategies}

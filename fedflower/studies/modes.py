@@ -9,12 +9,12 @@ from fedflower.studies.grid import Study, expand
 
 
 def gossip_on(topology: str, config: Config | None = None) -> dict[str, Any]:
-    """With the config's own strategy, if that gossips."""
+    """The config on this graph, with its own strategy if that gossips."""
     return {"strategy": config.strategy if config and config.traits.uses_graph else Gossip.name, "topology": topology}
 
 
 def centralized(config: Config) -> dict[str, Any]:
-    """With the config's own strategy, if that is centralized."""
+    """The config without a graph, with its own strategy if that is centralized."""
     return {"strategy": config.strategy if config.traits.is_centralized else FedAvg.name}
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Part:
+class StudyPart:
     number: int = 1
     count: int = 1
 
@@ -52,9 +52,9 @@ def bookkeeping(folder: Path) -> BaseFileLock:
     return FileLock(folder / ".bookkeeping")
 
 
-def live_parts(folder: Path) -> Iterator[Part]:
+def live_parts(folder: Path) -> Iterator[StudyPart]:
     for file in folder.glob(".part-*-of-*"):
-        part = Part(*map(int, re.findall(r"\d+", file.name)))
+        part = StudyPart(*map(int, re.findall(r"\d+", file.name)))
         try:
             with part.lock(folder):
                 pass

@@ -17,18 +17,18 @@ from fedflower.runs.atomic import write_json
 from fedflower.runs.reader import STUDY_FILE, read_json
 from fedflower.studies.cost import StudyCost, estimate
 from fedflower.studies.grid import Study, identity_of
-from fedflower.studies.parts import Part, bookkeeping, live_parts
+from fedflower.studies.parts import StudyPart, bookkeeping, live_parts
 from fedflower.studies.stock import adopt_stored_names, take_stock
 from fedflower.studies.stock import run_folder as run_folder
 
 
 def run_study(study: Study, folder: Path, nodes: int | None = None, dry_run: bool = False) -> dict[str, str]:
     """Returns why each run that failed did so."""
-    return run_part(study, folder, Part(), nodes, dry_run)[0]
+    return run_part(study, folder, StudyPart(), nodes, dry_run)[0]
 
 
 def run_part(
-    study: Study, folder: Path, part: Part, nodes: int | None = None, dry_run: bool = False
+    study: Study, folder: Path, part: StudyPart, nodes: int | None = None, dry_run: bool = False
 ) -> tuple[dict[str, str], bool]:
     """Returns the failures, and whether the study has ended with this part. If so, they are those of all parts."""
     if folder.is_file() or (any(folder.glob("[!.]*")) and not _holds_a_study(folder)):

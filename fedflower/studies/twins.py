@@ -33,7 +33,7 @@ class TwinStudy(Study):
 def twin_study(
     config: Config, participation: Sequence[float], topologies: Sequence[str], repeats: int, points: int
 ) -> TwinStudy:
-    """For each setting the original run, then `repeats` twins that each differ from it in another image."""
+    """Each setting gets the original run, then `repeats` twins that each differ from it in another image."""
     config = leaving_an_image(config)
     rounds = np.unique(np.ceil(np.linspace(0, config.num_server_rounds, points + 1)[1:]).astype(int))
     kept = config.replace(keep_rounds=",".join(map(str, rounds)), clients_per_round=0, report=False)

@@ -55,7 +55,7 @@ class Advice:
 
 
 def advise(training: Training, connections: int, server_factor: float, constants: Constants) -> Advice:
-    """For clients that each sustain `connections` links, and a server that sustains `server_factor` times as many."""
+    """Advice for clients that each sustain `connections` links, and a server with `server_factor` times as many."""
     check_range("clients", training.clients, 1, MAX_NODES)
     check_range("connections", connections, 1)
     check_range("server_factor", server_factor, 0)

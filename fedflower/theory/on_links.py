@@ -21,7 +21,7 @@ def server_factor_of(links: Links) -> float:
 
 
 def round_seconds(option: Option, links: Links, model_bytes: int, images: int) -> float:
-    """Of an average round after the first, through the server, with `images` trained on at each client."""
+    """The time of an average round after the first, through the server, with `images` trained at each client."""
     count = links.server
     config = Config.parse({**option.settings, "num-clients": count})
     if config.traits.uses_graph:

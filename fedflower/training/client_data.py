@@ -39,7 +39,7 @@ class ClientData:
             yield from zip(images.split(batch_size), labels.split(batch_size), strict=True)
 
     def in_order(self, batch_size: int = 0, part: int = 0, parts: int = 1) -> Iterator[Batch]:
-        """Without augmentation. The batches are dealt in turn to `parts` readers."""
+        """The images without augmentation. The batches are dealt in turn to `parts` readers."""
         batch_size = batch_size or max(self._at_once, 8)
         for start in range(part * batch_size, len(self), parts * batch_size):
             images, labels = self._take(np.arange(start, min(start + batch_size, len(self))))

@@ -24,13 +24,13 @@ _BLANK = -100  # the label that cross_entropy ignores
 
 
 def steps_of(config: Config, images: int) -> int:
-    """In one round, for a client with so many images."""
+    """The steps in one round of a client with so many images."""
     return (config.local_steps or config.local_epochs * -(-images // config.batch_size)) if images else 0
 
 
 @dataclass(frozen=True)
 class CohortBatch:
-    """Of the clients that still train, with a row for each."""
+    """A batch with a row for each client that still trains."""
 
     images: Tensor
     labels: Tensor

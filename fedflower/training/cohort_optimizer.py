@@ -8,7 +8,7 @@ from fedflower.training.optimizer import BETAS, EPSILON, FIRST, MOMENTUM, SECOND
 
 
 def row_norms(rows: Tensor) -> Tensor:
-    """As a column."""
+    """The norms form a column."""
     return torch.linalg.vecdot(rows, rows).sqrt_().unsqueeze(1)
 
 

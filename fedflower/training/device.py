@@ -64,7 +64,7 @@ def scoring_device(config: Config) -> torch.device:
 
 
 def free_memory(device: torch.device) -> int:
-    """For the process that trains there. On a GPU, asking opens a CUDA context."""
+    """The memory that is free for the process that trains there. On a GPU, asking opens a CUDA context."""
     if device.type != "cuda":
         return machine.available_memory()
     return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
@@ -76,7 +76,7 @@ def room_for_models(device: torch.device) -> int:
 
 
 def free_gpu_memory() -> list[int]:
-    """Of each GPU, without the CUDA context that `mem_get_info` would open on it. All of it, if the driver is mute."""
+    """Each GPU's free memory, asked without opening a CUDA context. A mute driver is taken to have all free."""
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     free = {}
     with suppress(OSError, ValueError, subprocess.SubprocessError):

@@ -19,7 +19,7 @@ from fedflower.base.errors import InputError
 from fedflower.base.seeds import secret_generator
 from fedflower.models.network import Segment
 from fedflower.models.outputs import all_outputs
-from fedflower.privacy.accounting import Turn
+from fedflower.privacy.accounting import Release
 from fedflower.training.client_data import Batch, ClientData
 from fedflower.training.trainer import Trainer
 
@@ -48,7 +48,7 @@ class PrivateTrainer(Trainer):
             raise InputError("the server has asked for private training without noise")
         self._data: ClientData = self.data
         self.data = _SealedData(count or len(self._data))  # type: ignore[assignment]
-        self._turn = Turn.of_images(self.config, len(self.data), noise_multiplier)
+        self._turn = Release.of_images(self.config, len(self.data), noise_multiplier)
         self._steps_left, self._rng = self._turn.steps, secret_generator()
         torch.manual_seed(int(self._rng.integers(2**63)))  # for dropout
 

@@ -46,7 +46,7 @@ class Aggregator(Configurable):
         return models.layout.conform(self.aggregate(models.merged()))
 
     def of_replies(self, replies: Iterable[Weighted], layout: Layout, store: Store) -> Model | None:
-        """None without enough replies. They wait in a file, so memory does not grow with their number."""
+        """The aggregate, or None without enough replies. They wait in a file, so memory does not grow with them."""
         file, weights = ModelFile(store.folder / f"spool-{uuid.uuid4().hex}.bin", layout), {}
         try:
             for client, model, weight in replies:

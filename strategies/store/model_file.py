@@ -60,7 +60,7 @@ class ModelFile:
 
     @contextmanager
     def block_reader(self) -> Iterator[BlockReader]:
-        """For a single pass over many rows, where mapping their pages can cost three times as much as copying them."""
+        """A reader for one pass over many rows, where mapping their pages can cost three times as much as copying."""
         offsets = {name: offset for (name, _, _), offset in zip(self.layout.entries, self._offsets, strict=True)}
 
         def read(row: int, name: str, start: int, block: np.ndarray) -> None:
@@ -82,7 +82,7 @@ def has_its_own_file(array: np.ndarray) -> bool:
 
 
 def _file_that_holds(model: Model, layout: Layout) -> Path | None:
-    """Only if `model` is exactly what was read from such a file. A strategy may have swapped any of its arrays."""
+    """There is a file only if `model` is exactly what was read from one. A strategy may have swapped an array."""
     pages = getattr(next(iter(model.values()), None), "base", None)
     if not (isinstance(pages, _Pages) and isinstance(pages.file, _SingleModelFile) and pages.file.layout == layout):
         return None

@@ -151,7 +151,7 @@ class ChocoMailbox(Mailbox):
         return total
 
     def _change_of(self, source: int) -> Model | None:
-        """None for a neighbour that missed the last round."""
+        """A neighbour that missed the last round has no change."""
         if (record := self.content.array_records.get(f"change.{source}")) is not None:
             return from_record(record)
         places = cast(dict[str, str], self.content.config_records.get("changes", {}))

@@ -32,7 +32,7 @@ _RECOVERED_SECONDS = 60.0  # more than Flower waits between two tries
 
 
 class Inbox:
-    """For a Grid whose replies arrive whole, as in a simulation."""
+    """The inbox of a Grid whose replies arrive whole, as in a simulation."""
 
     is_remote = False
 

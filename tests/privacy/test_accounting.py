@@ -9,7 +9,7 @@ from scipy import stats
 from fedflower.base.errors import InputError
 from fedflower.client.device_budget import DeviceBudget
 from fedflower.config import Config
-from fedflower.privacy.accounting import Turn, calibrated, epsilon
+from fedflower.privacy.accounting import Release, calibrated, epsilon
 from fedflower.privacy.counts import noised_count
 from fedflower.privacy.ledger import Account
 from fedflower.privacy.statement import statement
@@ -21,18 +21,18 @@ from tests.support.opacus_oracle import opacus_epsilon
     ("rate", "steps", "turns", "budget"), [(0.01, 100, 20, 1), (0.25, 4, 30, 3), (1, 1, 5, 8), (0.1, 1, 1000, 8)]
 )
 def test_the_calibrated_noise_spends_the_budget_and_no_more(rate, steps, turns, budget):
-    turn = calibrated(Turn(0, rate, steps), turns, budget, 1e-5)
+    turn = calibrated(Release(0, rate, steps), turns, budget, 1e-5)
     assert 0.99 * budget < epsilon({turn: turns}, 1e-5) <= budget
     assert opacus_epsilon([(turn.noise_multiplier, rate, steps * turns)]) == pytest.approx(budget, 0.02)
 
 
 def test_unlike_turns_add_up():
-    found = epsilon({Turn(1.5, 0.1, 10): 3, Turn(4, 1, 1): 2}, 1e-7)
+    found = epsilon({Release(1.5, 0.1, 10): 3, Release(4, 1, 1): 2}, 1e-7)
     assert found == pytest.approx(opacus_epsilon([(1.5, 0.1, 30), (4, 1, 2)], 1e-7), 0.02)
 
 
 def test_a_devices_budget_holds_over_all_runs_whatever_they_allow(tmp_path):
-    config, turn = Config.parse({"dp-level": "image", "dp-epsilon": 100}), Turn(2.0, 0.1, 10)
+    config, turn = Config.parse({"dp-level": "image", "dp-epsilon": 100}), Release(2.0, 0.1, 10)
     affordable = max(count for count in range(1, 20) if opacus_epsilon([(2.0, 0.1, 10 * count)]) <= 2)
     for run in range(affordable):
         assert DeviceBudget.of({"dp-epsilon": 2}, tmp_path).pay(config, f"run-{run}", 0, turn) == 1
@@ -49,11 +49,13 @@ def test_a_devices_budget_holds_over_all_runs_whatever_they_allow(tmp_path):
 
 def test_a_device_holds_the_server_to_the_runs_budget(tmp_path):
     with pytest.raises(InputError, match="the run's dp-epsilon = 1"):
-        DeviceBudget.of({}, tmp_path).pay(Config.parse({"dp-level": "image", "dp-epsilon": 1}), "a", 0, Turn(0.5, 1, 1))
+        DeviceBudget.of({}, tmp_path).pay(
+            Config.parse({"dp-level": "image", "dp-epsilon": 1}), "a", 0, Release(0.5, 1, 1)
+        )
 
 
 def test_a_device_draws_a_runs_count_once_and_pays_for_it(tmp_path):
-    config, turn = Config.parse({"dp-level": "image", "dp-epsilon": 100}), Turn(2.0, 0.1, 10)
+    config, turn = Config.parse({"dp-level": "image", "dp-epsilon": 100}), Release(2.0, 0.1, 10)
     (tmp_path / "privacy-spent.json").write_text(json.dumps({"earlier": [[turn, 1]]}))  # as a release before wrote it
     left = 0.025 + opacus_epsilon([(2.0, 0.1, 10)])
     told = {DeviceBudget.of({"dp-epsilon": left}, tmp_path).count("a", 0, 5000, 0.01) for _ in range(20)}
@@ -73,7 +75,11 @@ def test_the_counts_noise_is_discrete_laplace():
 
 def test_the_copies_of_an_image_add_up():
     config = Config.parse({"dp-level": "image", "dp-epsilon": 3})
-    accounts = {0: Account(Turn(3.0, 0.1, 10), 4), 1: Account(Turn(4.0, 0.2, 5), 3), 2: Account(Turn(8.0, 1.0, 1), 2)}
+    accounts = {
+        0: Account(Release(3.0, 0.1, 10), 4),
+        1: Account(Release(4.0, 0.2, 5), 3),
+        2: Account(Release(8.0, 1.0, 1), 2),
+    }
 
     def stated(*rows):
         return statement(config, accounts, 0, dict(enumerate(map(np.array, rows))))["epsilon"]

@@ -7,7 +7,7 @@ import pytest
 from fedflower.base.errors import InputError
 from fedflower.runs.reader import load_run
 from fedflower.studies.grid import read_sweep
-from fedflower.studies.parts import Part
+from fedflower.studies.parts import StudyPart
 from fedflower.studies.runner import run_part
 from tests.support.real_flower import FEDFLOWER, bits, fedflower, results
 
@@ -35,7 +35,7 @@ def file(tmp_path):
 @pytest.mark.parametrize("count", [1, 4, 9])
 def test_the_shares_hold_every_run_once(file, count):
     study = read_sweep(file)
-    shares = [list(Part.parse(f" {number} / {count}").share_of(study).runs) for number in range(1, count + 1)]
+    shares = [list(StudyPart.parse(f" {number} / {count}").share_of(study).runs) for number in range(1, count + 1)]
     assert sorted(name for share in shares for name in share) == sorted(study.runs)
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
@@ -43,15 +43,15 @@ def test_the_shares_hold_every_run_once(file, count):
 @pytest.mark.parametrize("text", ["0/4", "5/4", "1", "/4", "1/0", "1.0/2"])
 def test_a_part_counts_from_1(text):
     with pytest.raises(InputError, match="I from 1 to N"):
-        Part.parse(text)
+        StudyPart.parse(text)
 
 
 def test_a_part_that_would_overlap_a_live_one_is_refused_and_none_reports_early(file, tmp_path):
     study, folder = read_sweep(file), tmp_path / "study"
-    assert run_part(study, folder, Part(8, 9)) == ({}, False)
-    for live in (Part(8, 9), Part(1, 2), Part()):
+    assert run_part(study, folder, StudyPart(8, 9)) == ({}, False)
+    for live in (StudyPart(8, 9), StudyPart(1, 2), StudyPart()):
         with live.lock(folder), pytest.raises(InputError, match=f"in use by a live run of {live}"):
-            run_part(study, folder, Part(8, 9))
+            run_part(study, folder, StudyPart(8, 9))
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ class Role(StrEnum):
 
 @dataclass(frozen=True)
 class When:
-    """When a key is read: in words for the docs, and as a test of the config and its strategy's traits."""
+    """The condition for reading a key: in words for the docs, and as a test of the config and its traits."""
 
     text: str
     holds: Callable[[Any, Any], bool]
@@ -47,7 +47,7 @@ BY_STRATEGY = When("the strategy lists it", lambda config, traits: False)
 
 
 def when(name: str, *values: str, plugins: bool = False) -> When:
-    """Where the key `name` has one of `values`. With `plugins`, also where it names users' code, which may read any."""
+    """The key `name` has one of `values`. With `plugins`, it may also name users' code, which may read any."""
 
     def holds(config: Any, traits: Any) -> bool:
         value = getattr(config, name.replace("-", "_"))

@@ -60,7 +60,7 @@ class BestModel(Observer):
                 file.unlink()
 
     def _is_better(self, now: dict[str, Tally]) -> bool:
-        """On the images that both models were scored on, since a device may have been away."""
+        """Two models are compared on the images that both were scored on, since a device may have been away."""
         whole, metric = Tally.joined(now.values()), self.config.select_by.replace("-", "_")
         if metric == "auto":
             metric = "balanced_accuracy" if whole.is_imbalanced else "accuracy"

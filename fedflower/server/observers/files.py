@@ -45,7 +45,7 @@ class KeptModels(Observer):
 
 
 class InterimModel(Observer):
-    """So that a long run that dies still leaves a usable model."""
+    """Writes the model now and then, so that a long run that dies still leaves a usable one."""
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)

@@ -105,7 +105,7 @@ class Scores(Observer):
         return ((self.run.fleet.store.read(client), clients[client : client + 1]) for client in clients)
 
     def _gap(self, test_loss: float) -> dict[str, float]:
-        """Only where the server knows what the model was trained on, and may tell."""
+        """The gap is given only where the server knows what the model was trained on, and may tell."""
         scorer, is_private = self._scorer, self.config.dp_level != "none"
         if not scorer or is_private or self.run.job.traits.isolated or any(self.run.fleet.roster.fingerprints.values()):
             return {}

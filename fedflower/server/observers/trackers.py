@@ -51,7 +51,7 @@ class Tracker(Observer):
 
 
 def mark_abandoned(run: Run, error: BaseException) -> None:
-    """For a run whose server was killed. Weights & Biases sees that for itself, when the heartbeats end."""
+    """Mark a run whose server was killed. Weights & Biases sees that for itself, when the heartbeats end."""
 
     def mark() -> None:
         with suppress(Exception):  # the run has told of a tracker that fails
@@ -67,7 +67,7 @@ def mark_abandoned(run: Run, error: BaseException) -> None:
 
 
 def _status_after(error: BaseException | None) -> str:
-    """In MLflow's words."""
+    """The run's status in MLflow's words."""
     return "FINISHED" if error is None else "FAILED" if isinstance(error, Exception) else "KILLED"
 
 

@@ -132,7 +132,7 @@ class Question:
         return {key: value for key, value in changes.items() if key not in self.given}
 
     def candidate(self, changes: Settings) -> Candidate:
-        """With as many rounds as the passes and the hours allow. Raises InputError where it cannot run."""
+        """A plan with as many rounds as the passes and the hours allow. It raises InputError if that cannot run."""
         most = max(_MOST_ROUNDS, round(_ROUNDS_PER_PASS * (self.passes or 0)))
         most = self.config.num_server_rounds if "num-server-rounds" in self.given else most
         config = self.config.replace(**changes, num_server_rounds=most)
@@ -162,7 +162,7 @@ class Question:
         return Candidate(describe(config), changes, config, seconds, per_round * rounds, rounds < allowed)
 
     def baseline(self, kind: type[Alone | Pooled], learning_rate: float) -> Candidate:
-        """With the same passes over the images. Nothing leaves a site that trains alone, so it needs no privacy."""
+        """A baseline with the same passes over the images. A site that trains alone needs no privacy."""
         changes = {**_NOT_FOR_BASELINES, "strategy": kind.name, "learning-rate": learning_rate, "personalised": "off"}
         return replace(self, hours=None).candidate(changes)
 

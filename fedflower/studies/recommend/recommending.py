@@ -189,7 +189,7 @@ def _answer(question: Question, confirmed: dict[str, Confirmed], search: Search)
 
 
 def _name_the_runs(folder: Path, confirmed: dict[str, Confirmed], answer: Answer) -> None:
-    """As a study, so that the report labels the runs by their parts in the answer."""
+    """Store the runs as a study, so that the report labels them by their parts in the answer."""
     parts = dict(zip(PARTS, (answer.best, answer.runner_up, answer.alone, answer.pooled), strict=True))
     names = {result.run.path.name: part for part, each in parts.items() if each for result in each.results}
     runs = [result.run.path.name for each in confirmed.values() for result in each.results]

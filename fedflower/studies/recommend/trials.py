@@ -19,7 +19,7 @@ _DIVERGED = "Training diverged"
 
 @dataclass(frozen=True)
 class Result:
-    """Of a run's first `rounds` rounds. The score is None where training diverged."""
+    """The outcome of a run's first `rounds` rounds. The score is None where training diverged."""
 
     candidate: Candidate
     run: Run
@@ -49,7 +49,7 @@ class Result:
 
     @property
     def cost(self) -> tuple[float, float, int]:
-        """Of all the candidate's rounds, for breaking a tie."""
+        """The cost of all the candidate's rounds, for breaking a tie."""
         rounds = self.candidate.rounds
         return self.candidate.seconds or 0, self.total("bytes_total") * rounds / self.rounds, rounds
 
