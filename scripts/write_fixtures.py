@@ -35,6 +35,7 @@ BASE = {
 MISSES = {"dropout-rate": 0.35, "quorum": 0.0}
 RING = {"strategy": "gossip", "topology": "ring", "num-clients": 4}
 PRIVATE = {"model": "stored_models:plain", "precision": "float32", "dp-epsilon": 4.0}
+PHOTOS = {"image-size": 8, "validation-share": 0.2}
 CASES: dict[str, dict[str, Any]] = {
     "best-model": {"validation-share": 0.3, "select-by": "loss", "learning-rate": 3.0, "patience": 3, "links": ""},
     "missed-rounds": {**RING, **MISSES, "links": "", "precision": "float32"},
@@ -50,6 +51,8 @@ CASES: dict[str, dict[str, Any]] = {
     "outer-momentum": {"strategy": "stored_momentum:OuterMomentum", "strategy-options": "0.4"},
     "interrupted": {"local-rule": "moon", "num-server-rounds": 6, "checkpoint-every": 2, "validation-share": 0.3},
     "devices": {"strategy": "scaffold", "num-clients": 2},
+    "photos": {**PHOTOS, "samples-per-client": 15},
+    "photos-devices": {**PHOTOS, "dataset": "devices", "num-clients": 2, "strategy": "scaffold"},
     "head-only": {"train-only": "head", "strategy": "scaffold", "fraction-train": 0.67},
     "private-image": {**PRIVATE, "dp-level": "image", "fraction-train": 0.67},
     "private-client": {**PRIVATE, "dp-level": "client", "fraction-train": 0.67, "server-optimizer": "momentum"},
@@ -67,11 +70,14 @@ def write_run(folder: Path, settings: dict[str, Any]) -> None:
         run, links = Path(scratch).resolve() / folder.name, Path(scratch).resolve() / "links.csv"
         links.write_text(LINKS)
         devices = RELEASES["devices_of"](run)
+        if folder.name == "photos":
+            settings = settings | {"dataset": RELEASES["write_photos"](run.with_name("images"))}
         with suppress(KeyboardInterrupt):
             settings = BASE | settings | ({"links": str(links)} if "links" in settings else {})
             IN_PROCESS["run"](run, settings, devices=devices, intercept=interrupt_round_4)
         _move_paths(run, str(run.parent), "/srv/runs")
         links.unlink()
+        shutil.rmtree(run.with_name("images"), ignore_errors=True)
         for written in run.parent.iterdir():
             shutil.rmtree(folder.parent / written.name, ignore_errors=True)
             shutil.copytree(written, folder.parent / written.name, ignore=shutil.ignore_patterns("*.lock"))

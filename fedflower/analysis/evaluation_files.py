@@ -21,7 +21,7 @@ def summary(evaluation: Evaluation) -> dict[str, Any]:
     """The confusion matrix grows with the square of the classes, and is null beyond MAX_MATRIX_CLASSES."""
     names = (
         "dataset", "data_fingerprint", "model", "accuracy", "balanced_accuracy", "macro_f1", "loss", "classes",
-        "class_images", "class_accuracy", "notes",
+        "class_images", "class_accuracy", "trained_images", "notes",
     )  # fmt: skip
     confusion = evaluation.confusion.tolist() if len(evaluation.classes) <= MAX_MATRIX_CLASSES else None
     values = {name: getattr(evaluation, name) for name in names}

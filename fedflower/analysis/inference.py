@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from fedflower.analysis.new_images import new_rows
 from fedflower.analysis.run_data import as_run, model_inputs, scaling_of, scored_dataset
 from fedflower.base.errors import InputError
 from fedflower.config import Scalar
@@ -39,6 +40,8 @@ class Evaluation:
     """Of each site that owns some of the images."""
     model: str = "final"
     data_fingerprint: str = ""
+    trained_images: int = 0
+    """The number that were left out, since the run has trained on them."""
 
     @property
     def tally(self) -> Tally:
@@ -97,6 +100,7 @@ def evaluate(
     """Score the model on the test images that the run itself was scored on, or on another data set.
 
     That set's classes are matched to the run's by name, and it is scored whole unless it has a test split of its own.
+    Images that the run has trained on are left out.
     `settings` are the config keys that say how to read it, such as `label-column`. No file is written.
     """
     run = as_run(run)
@@ -106,7 +110,9 @@ def evaluate(
     loaded = scored_dataset(run, dataset, settings)
     split = loaded.test
     assert split is not None
-    rows = fixed_sample(np.arange(len(split)), run.config.eval_samples if dataset is None else 0)
+    rows, notes = fixed_sample(np.arange(len(split)), run.config.eval_samples), list[str]()
+    if dataset is not None:
+        rows, notes = new_rows(run, split, str(dataset), loaded.owner_names)
     predicted, loss = [], 0.0
     for images, labels in model_inputs(run, split, rows, device).in_order():
         logits = _finite(run, model(images))
@@ -120,7 +126,19 @@ def evaluate(
         for owner in np.unique(owners[owners >= 0])
     }
     which = "best" if best else "final"
-    return Evaluation(name, classes, truth, guesses, loss / len(rows), loaded.notes, sites, which, loaded.fingerprint)
+    left_out = 0 if dataset is None else len(split) - len(rows)
+    return Evaluation(
+        name,
+        classes,
+        truth,
+        guesses,
+        loss / len(rows),
+        (*loaded.notes, *notes),
+        sites,
+        which,
+        loaded.fingerprint,
+        left_out,
+    )
 
 
 @torch.no_grad()
@@ -150,7 +168,7 @@ def predict(
         pixels = {}
         for file in files[start : start + _FILES_AT_ONCE]:
             try:
-                pixels[file] = read_image(file, run.info["image_size"], scaling)
+                pixels[file] = read_image(file, run.info["image_size"], scaling, run.config.image_fit)
             except InputError as error:
                 if not skip_unreadable:
                     raise

@@ -88,4 +88,5 @@ def _converted(model: _WithPreprocessing, run: Run) -> bytes:
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     program.model.metadata_props["classes"] = json.dumps(run.info["classes"])
+    program.model.metadata_props["image_fit"] = run.config.image_fit
     return bytes(program.model_proto.SerializeToString())

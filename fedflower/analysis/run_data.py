@@ -50,7 +50,8 @@ def scored_dataset(
         loaded = own_dataset(run, "Name the images to use with --dataset PATH.", reading)
     else:
         whole = {"dataset": str(dataset), "image-size": run.info["image_size"], "test-share": 0.0}
-        config = with_partition(Config.parse({"pixel-range": scaling_of(run)} | reading | whole))
+        inherited: dict[str, Scalar] = {"image-fit": run.config.image_fit, "class-names": run.config.class_names}
+        config = with_partition(Config.parse({"pixel-range": scaling_of(run)} | inherited | reading | whole))
         loaded = relabel(load_dataset(config, is_part=True), run.info["classes"])
     if loaded.test is None:
         whole_note = ("The data has no labelled test split, so all its labelled images are scored.",)

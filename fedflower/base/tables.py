@@ -37,6 +37,7 @@ class Table(NamedTuple):
     delimiter: str
     encoding: str
     is_unicode: bool
+    confidence: float
 
 
 def read_table(file: Path, recognises: Callable[[Row], bool] | None = None, code_page: str = "") -> Table:
@@ -44,19 +45,20 @@ def read_table(file: Path, recognises: Callable[[Row], bool] | None = None, code
     try:
         decoded = table_text(file.read_bytes(), code_page)
         delimiter = choose_delimiter(decoded.text, recognises)
-        return Table(list(split_rows(decoded.text, delimiter)), delimiter, decoded.encoding, decoded.is_unicode)
+        rows = list(split_rows(decoded.text, delimiter))
+        return Table(rows, delimiter, decoded.encoding, decoded.is_unicode, decoded.confidence)
     except TableError as error:
         raise InputError(f"{file}: {error}") from None
 
 
 def table_text(content: bytes, code_page: str = "") -> DecodedText:
     """The text with plain line ends, less the marks that editors and joined files leave in it."""
-    text, encoding = decode(content, code_page)
+    text, encoding, confidence = decode(content, code_page)
     if "\0" in text:
         raise TableError("The file is not a text file. From a spreadsheet, save it as CSV, in UTF-8.")
     # The csv module ends lines with \r\r\n on Windows, unless the file was opened with newline="".
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return DecodedText(text.replace("\ufeff", "").replace("\x1a", ""), encoding)
+    return DecodedText(text.replace("\ufeff", "").replace("\x1a", ""), encoding, confidence)
 
 
 def choose_delimiter(text: str, recognises: Callable[[Row], bool] | None = None) -> str:

@@ -9,6 +9,8 @@ _MAX_NAME_LENGTH = 24
 class DecodedText(NamedTuple):
     text: str
     encoding: str
+    confidence: float = 1.0
+    """It is below 1 where the encoding is an estimate."""
 
     @property
     def is_unicode(self) -> bool:
@@ -26,9 +28,10 @@ def decode(content: bytes, code_page: str = "") -> DecodedText:
 
     found = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1)
     encoding = found["encoding"] or "utf-8"  # None for a binary file, whose reader will refuse it
+    confidence = 1.0 if _is_unicode(encoding) else found["confidence"]
     if code_page and not _is_unicode(encoding) and not _is_unicode(code_page):
-        encoding = code_page
-    return DecodedText(content.decode(encoding, errors="replace"), encoding)
+        encoding, confidence = code_page, 1.0
+    return DecodedText(content.decode(encoding, errors="replace"), encoding, confidence)
 
 
 def decode_text(content: bytes) -> str:

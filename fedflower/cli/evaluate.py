@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from fedflower.runs.reader import Run
 
 _LISTED_CLASSES = 40
+_HOW_TO_FIT = {
+    "pad": "Scale each photo to fit that square, and centre it on the grey 128/255",
+    "stretch": "Stretch each photo to that square",
+    "crop": "Scale each photo to cover that square, and crop it about its centre",
+}
 
 
 def evaluate(
@@ -29,7 +34,7 @@ def evaluate(
 
     The tables and the confusion matrix go to DIR/evaluation/, and an earlier evaluation of other data moves to
     DIR/evaluation-1/ and so on. The classes of --dataset are matched to the run's by name, and it is scored whole
-    unless it has a test split of its own.
+    unless it has a test split of its own. Images that the run has trained on are left out.
 
     \b
     Example:
@@ -118,6 +123,7 @@ def export(
     export_onnx(run, out, best)
     side = run.info["image_size"]
     print(f"Wrote {out}. It takes N x 3 x {side} x {side} RGB floats in 0..1, and its metadata lists the classes.")
+    print(f"{_HOW_TO_FIT[run.config.image_fit]}, as the run did.")
 
 
 def _open_run(folder: Path) -> "Run":

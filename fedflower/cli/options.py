@@ -7,8 +7,9 @@ import typer
 
 # Written out, so that help need not load the config.
 _READING_KEYS = (
-    "image-column", "label-column", "client-column", "split-column", "image-folder", "test-split", "missing-labels",
-    "table-encoding", "pixel-range", "skip-unreadable", "partition",
+    "image-fit", "image-column", "label-column", "client-column", "split-column", "group-column", "image-folder",
+    "test-split", "missing-labels", "class-names", "table-encoding", "pixel-range", "skip-unreadable",
+    "rules-version", "partition",
 )  # fmt: skip
 
 ConfigArgument = Annotated[

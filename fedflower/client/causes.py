@@ -27,6 +27,9 @@ _GISTS = {
     "test images have the class": "all its test images have one class",
     "has no training split": "its data has no training split, so another is taken as the whole set",
     "is not Unicode": "its label table is not Unicode",
+    "Every test image is": "none of its test images is new to its training images",
+    "several labels": "a row of its table may have several labels",
+    "may be one class": "two of its classes have nearly the same name",
     "nothing is read from": "a table in its folder is not read",
     "classes that the run does not know": "it has a class that the run does not know",
     "data cache": "its data cache cannot be written",
@@ -36,8 +39,8 @@ _GISTS = {
     "CUDA error": "its GPU has failed",
 }
 _KEYS = re.compile(
-    r"(?<![\w./\\-])((?:image|label|client|split)-column|image-(?:folder|size)|test-(?:split|share)|missing-labels"
-    r"|table-encoding|pixel-range|init-weights|local-rule)(?![\w/\\-]|\.\w)"
+    r"(?<![\w./\\-])((?:image|label|client|split|group)-column|image-(?:folder|size)|test-(?:split|share)"
+    r"|missing-labels|class-names|table-encoding|pixel-range|init-weights|local-rule)(?![\w/\\-]|\.\w)"
 )
 _LIKE_A_FILE = re.compile(r"[/\\]|\w\.\w")
 

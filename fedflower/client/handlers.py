@@ -45,7 +45,7 @@ class Client:
         handed_on: Model | None = None
         for cohort in (slots[start : start + size] for start in slots[::size]):
             with self._sparing_the_others(reply, cohort), deadline(job.config.client_timeout * len(cohort)):
-                run, began = self._load(content), time.perf_counter()
+                run, began = self._load(job, content), time.perf_counter()
                 run.worker.cohort_size = size
                 tasks = self._tasks(run, content, cohort, reply, handed_on)
                 mixing = (time.perf_counter() - began) / len(cohort)
@@ -61,7 +61,7 @@ class Client:
         return reply.content
 
     def try_cohorts(self, content: RecordDict) -> RecordDict:
-        question, worker = content.config_records["config"], self._load(content).worker
+        question, worker = content.config_records["config"], self._load(self._job(content), content).worker
         free_bytes = free_memory(worker.network.device) * cast(float, question["gpu-share"])
         with self._watching_the_gpu():
             choice = choose_cohort(worker, cast(int, question["clients-per-worker"]), free_bytes)
@@ -69,7 +69,7 @@ class Client:
 
     def classify(self, content: RecordDict) -> RecordDict:
         """The server's own scoring, where the workers have the GPUs. A device tells nothing of single images."""
-        question, run = content.config_records["config"], self._load(content)
+        question, run = content.config_records["config"], self._load(self._job(content), content)
         if run.worker.has_own_data or question["fingerprint"] != run.fingerprint:
             raise InputError("its data differs from the server's")
         worker, rows = run.worker, np.frombuffer(cast(bytes, question["rows"]), "<i8")
@@ -87,7 +87,9 @@ class Client:
             with self._sparing_the_others(reply, [slot]), deadline(job.config.client_timeout):
                 if job.config.dp_level != "none":
                     raise InputError("In a private run, a client answers no question.")
-                reply.add_answer(slot, Visit(self._load(content), content, slot, self.node_config).answer(question))
+                reply.add_answer(
+                    slot, Visit(self._load(job, content), content, slot, self.node_config).answer(question)
+                )
         return reply.content
 
     def evaluate(self, content: RecordDict) -> RecordDict:
@@ -95,7 +97,7 @@ class Client:
         scores = cast(list[str], content.config_records["config"]["scores"])
         for slot in range(len(clients_of(content))):
             with self._sparing_the_others(reply, [slot]), deadline(job.config.client_timeout):
-                run, metrics = self._load(content), {"num-examples": 0.0}
+                run, metrics = self._load(job, content), {"num-examples": 0.0}
                 visit, worker = Visit(run, content, slot, self.node_config), run.worker
                 if {"global", "validation"} & set(scores):
                     shared = content.array_records.get("global")
@@ -120,8 +122,7 @@ class Client:
             self._parsed, self._job_text, self._loaded_run = Job.model_validate_json(text), text, None
         return self._parsed
 
-    def _load(self, content: RecordDict) -> LoadedRun:
-        job = self._job(content)
+    def _load(self, job: Job, content: RecordDict) -> LoadedRun:
         self._loaded_run = self._loaded_run or LoadedRun(job, self.node_config, content)
         return self._loaded_run
 

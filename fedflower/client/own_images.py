@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 from flwr.app import UserConfig
 
 from fedflower.base import owner_only
@@ -19,15 +18,18 @@ from fedflower.client.causes import SEE_LOG, TellableError, gist, log
 from fedflower.client.state import fingerprint_key, make_state_folder, state_folder
 from fedflower.config import Config
 from fedflower.data import Dataset, cache, load_dataset
-from fedflower.data.account import UNREADABLE
+from fedflower.data.account import COMPANION, COPY, SAME_GROUP, UNREADABLE
 from fedflower.data.dataset import fingerprint_of
-from fedflower.data.validation import hold_out
+from fedflower.data.holding_out import TEST_DRAW, VALIDATION_DRAW, draws, hold_out
 from fedflower.privacy.refusals import check_scaling
 from fedflower.protocol.messages import Job
 from fedflower.protocol.nodes import NodeQuery
 
 _WHY_UNREADABLE = ("no label", "no such file", "not an image in a supported format", "Permission denied")
-_WHY_LEFT_OUT = (UNREADABLE, "marked as unlabelled", "repeats an earlier line", "in no class folder", "in the unused")
+_WHY_LEFT_OUT = (
+    UNREADABLE, COPY, SAME_GROUP, COMPANION, "marked as unlabelled", "repeats an earlier line", "in no class folder",
+    "in the unused",
+)  # fmt: skip
 
 
 class Rows(NamedTuple):
@@ -50,15 +52,13 @@ class OwnImages:
     def rows(self) -> Rows:
         config, split = self.config, self.dataset.train
         if not self.run.count_epsilon:
-            (rows,), held_out = hold_out(config, split.labels, [np.arange(len(split))])
+            (rows,), held_out = hold_out(config, split, [np.arange(len(split))])
             return Rows(rows, held_out[0] if held_out else rows[:0])
-        # The server hears how many are held out. A share of each class would tell it how many are not, and one more
-        # image would move others across. So each image's own pixels decide its side.
-        test_share = 0.0 if self.run.server_has_test or self.dataset.test else config.test_share
-        held_share = test_share + (1 - test_share) * config.validation_share
-        draws = np.array([xxhash.xxh3_64_intdigest(image.data) / 2**64 if held_share else 0 for image in split.images])
-        sides = np.searchsorted([test_share, held_share], draws, side="right")
-        test, validation, train = (np.flatnonzero(sides == side) for side in range(3))
+        # The server hears how many are held out. So no class is corrected, and no other image has a say in one's side.
+        groups = split.pictures if split.groups is None else split.groups
+        is_test = draws(groups, TEST_DRAW) < (0 if self.run.server_has_test or self.dataset.test else config.test_share)
+        is_validation = ~is_test & (draws(groups, VALIDATION_DRAW) < config.validation_share)
+        test, validation, train = map(np.flatnonzero, (is_test, is_validation, ~is_test & ~is_validation))
         return Rows(train, validation, test if len(test) else None)
 
 

@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 UNREADABLE = "unreadable or without a label"
+COPY, SAME_GROUP = "a copy of a training image", "in a group that has training images"
+COMPANION = "a mask or another companion of a picture"
 
 
 @dataclass

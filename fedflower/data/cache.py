@@ -22,11 +22,11 @@ from fedflower.base.errors import InputError
 from fedflower.base.text import counted
 from fedflower.data.dataset import Dataset, Reading, Split, fingerprint_of
 
-FORMAT_VERSION = 3  # raise it when any source is read in another way
+FORMAT_VERSION = 4  # raise it when any source is read in another way
 MANIFEST = "manifest.json"
-OWNERS = "train.owners"
-_TEST_OWNERS = "test.owners"
-INDEX_TYPE = "<i8"
+ARRAY_TYPES = {"labels": "<i8", "owners": "<i8", "pictures": "<u8", "groups": "<u8"}
+# Stored runs must find their fingerprint again, so files that came later do not count.
+_FINGERPRINTED = ("train.images", "train.labels", "train.owners", "test.images", "test.labels")
 _SPARE_BYTES = 64 * 2**20
 _ENTRY_NAME = re.compile(r".+-[0-9a-f]{16}(-[0-9a-f]{6})?(\.lock|\.partial)?")
 
@@ -189,19 +189,23 @@ def _sha256(file: Path) -> str:
 
 
 def _map_dataset(folder: Path, contents: EntryFacts, digests: dict[str, str]) -> Dataset:
-    def map_split(name: str) -> Split:
-        labels = np.fromfile(folder / f"{name}.labels", dtype=INDEX_TYPE)
-        shape = (len(labels), contents.image_size, contents.image_size, 3)
-        if not len(labels):  # an empty file cannot be mapped
-            return Split(np.empty(shape, dtype=np.uint8), labels)
-        return Split(np.memmap(folder / f"{name}.images", dtype=np.uint8, mode="r", shape=shape), labels)
+    def array(split: str, kind: str) -> Any:
+        name = f"{split}.{kind}"
+        return np.fromfile(folder / name, dtype=ARRAY_TYPES[kind]) if name in digests else None
 
-    def owners(name: str) -> np.ndarray | None:
-        return np.fromfile(folder / name, dtype=INDEX_TYPE) if name in digests else None
+    def map_split(name: str) -> Split:
+        labels = array(name, "labels")
+        shape = (len(labels), contents.image_size, contents.image_size, 3)
+        # An empty file cannot be mapped.
+        images = (
+            np.memmap(folder / f"{name}.images", np.uint8, "r", shape=shape)
+            if len(labels)
+            else np.empty(shape, np.uint8)
+        )
+        return Split(images, labels, array(name, "pictures"), array(name, "groups"))
 
     mean, std, reading = contents.mean, contents.std, Reading(**contents.reading)
-    # Runs that were stored before test rows had owners must find their fingerprint again.
-    hashed = {name: digest for name, digest in digests.items() if name != _TEST_OWNERS}
+    hashed = {name: digest for name, digest in digests.items() if name in _FINGERPRINTED}
     return Dataset(
         train=map_split("train"),
         test=map_split("test") if "test.labels" in digests else None,
@@ -210,10 +214,10 @@ def _map_dataset(folder: Path, contents: EntryFacts, digests: dict[str, str]) ->
         std=(std[0], std[1], std[2]),
         image_size=contents.image_size,
         fingerprint=fingerprint_of(hashed, contents.classes),
-        owners=owners(OWNERS),
+        owners=array("train", "owners"),
         owner_names=tuple(contents.owner_names),
         skipped=(*contents.unreadable, *contents.passed_over),
-        test_owners=owners(_TEST_OWNERS),
+        test_owners=array("test", "owners"),
         notes=(*contents.notes, *_left_out_notes(reading, contents.unreadable)),
         pixel_range=contents.pixel_range,
         reading=reading,

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +10,7 @@ import numpy as np
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.config import Config
 from fedflower.config.keys.data import AUTO_RANGE
-from fedflower.data.names import fold
+from fedflower.data.class_names import positions_among
 
 Channels = tuple[float, float, float]
 
@@ -27,6 +26,10 @@ class Split:
     """Read-only uint8, N x H x W x 3, mapped from the cache."""
     labels: np.ndarray
     """int64 indices into the data set's classes."""
+    pictures: np.ndarray = field(default_factory=lambda: np.zeros(0, dtype=np.uint64))
+    """A hash of each image's pixels."""
+    groups: np.ndarray | None = None
+    """A hash that the images share which must stay on one side. A set with exact shares has none."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -74,10 +77,7 @@ def relabel(dataset: Dataset, classes: Sequence[str]) -> Dataset:
     classes = tuple(classes)
     if classes == dataset.classes:
         return dataset
-    spellings = Counter(map(fold, classes))
-    exact = {name: index for index, name in enumerate(classes)}
-    folded = {fold(name): index for name, index in exact.items() if spellings[fold(name)] == 1}
-    mapping = np.array([exact.get(name, folded.get(fold(name), -1)) for name in dataset.classes], dtype=np.int64)
+    mapping = np.array(positions_among(classes, dataset.classes), dtype=np.int64)
     if unknown := [name for name, index in zip(dataset.classes, mapping, strict=True) if index < 0]:
         raise InputError(
             f"The data set has classes that the run does not know: {', '.join(map(repr, unknown[:20]))}."

@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedflower.base.errors import InputError
@@ -19,17 +20,34 @@ from fedflower.data.source import Encoded, Unavailable
 
 # Pillow's other formats include some that start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
+_PADDING = (128, 128, 128)
+
+
+class Decoding(NamedTuple):
+    """The values of `image-size`, `image-fit` and `pixel-range`."""
+
+    size: int
+    fit: str
+    pixel_range: str
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray
+    extent: Extent | None
+    """The values of an image that has more than 8 bits."""
+    original: int
+    """A hash of the picture that depends neither on its name and metadata, nor on the decoding."""
 
 
 class UnreadableImageError(Exception):
     """Its message is the reason, without the image's name."""
 
 
-def read_image(path: str | Path, size: int, pixel_range: str = FULL_RANGE) -> np.ndarray:
+def read_image(path: str | Path, size: int, pixel_range: str = FULL_RANGE, fit: str = "pad") -> np.ndarray:
     """One file as uint8, size x size x 3. `pixel_range` is that of the set which the image joins."""
     try:
         with quiet_decoders():
-            pixels, extent = decode_measured(Path(path), size, pixel_range)
+            pixels, extent, _ = decode(Path(path), Decoding(size, fit, pixel_range))
     except UnreadableImageError as error:
         raise InputError(f"Cannot read {path}: {error}. Give a whole image, such as a JPEG or PNG file.") from None
     if extent and pixel_range != FULL_RANGE:
@@ -42,29 +60,43 @@ def read_image(path: str | Path, size: int, pixel_range: str = FULL_RANGE) -> np
     return pixels
 
 
-def decode(encoded: Encoded, size: int, pixel_range: str = FULL_RANGE) -> np.ndarray:
-    """The pixels, upright, with the shorter side scaled to `size` and the longer one cropped about the centre."""
-    return decode_measured(encoded, size, pixel_range)[0]
-
-
-def decode_measured(encoded: Encoded, size: int, pixel_range: str) -> tuple[np.ndarray, Extent | None]:
-    """The pixels that `decode` gives, and the values of an image that has more than 8 bits."""
-    with _opened(encoded) as image:
+def decode(encoded: Encoded, decoding: Decoding) -> Decoded:
+    size, fit, pixel_range = decoding
+    deep = encoded if isinstance(encoded, np.ndarray) and encoded.dtype != np.uint8 else None
+    with _opened(encoded if deep is None else to_bytes(deep, pixel_range)) as image:
+        original = _compressed_picture(image)
         image.draft("RGB", (2 * size, 2 * size))  # a large JPEG decodes several times faster at a fraction of its size
         has_deep_colour = _has_deep_colour(image)
         _load_upright(image)
-        extent = None
         if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips deep pixels at 255
-            extent = measure(deep := np.asarray(image))
-            image = Image.fromarray(to_bytes(deep, pixel_range))
+            image = Image.fromarray(to_bytes(deep := np.asarray(image), pixel_range))
         elif has_deep_colour:
             channels = np.array(image)
-            extent = measure(deep := channels[..., :3].astype(np.uint16) << 8 | _low_bytes(encoded))
+            deep = channels[..., :3].astype(np.uint16) << 8 | _low_bytes(encoded)
             if pixel_range not in (AUTO_RANGE, FULL_RANGE, SIXTEEN_BITS):
                 channels[..., :3] = to_bytes(deep, pixel_range)
                 image = Image.fromarray(channels)
         rgb = _to_rgb(image)
-        return np.asarray(rgb if rgb.size == (size, size) else ImageOps.fit(rgb, (size, size))).copy(), extent
+        original = original or (rgb if deep is None else deep).tobytes()
+        pixels = np.array(rgb if rgb.size == (size, size) else _square(rgb, size, fit))
+        return Decoded(pixels, None if deep is None else measure(deep), xxhash.xxh3_64_intdigest(original))
+
+
+def _compressed_picture(image: Image.Image) -> bytes:
+    """What follows a JPEG's headers, where Pillow has stopped reading. Its pixels may be decoded at a fraction only."""
+    stream = getattr(image, "fp", None)
+    return stream.read() if stream and image.format in ("JPEG", "MPO") else b""
+
+
+def _square(image: Image.Image, size: int, fit: str) -> Image.Image:
+    if fit == "crop":
+        return ImageOps.fit(image, (size, size))
+    if fit == "stretch":
+        return image.resize((size, size))
+    width, height = (max(1, round(side * size / max(image.size))) for side in image.size)
+    square = Image.new("RGB", (size, size), _PADDING)
+    square.paste(image.resize((width, height)), ((size - width) // 2, (size - height) // 2))
+    return square
 
 
 def dimensions(encoded: Encoded) -> tuple[int, int]:

@@ -15,8 +15,8 @@ from fedflower.config.catalogue import keys_where
 from fedflower.config.keys.data import AUTO_RANGE, FULL_RANGE, NONE
 from fedflower.data import cache
 from fedflower.data.dataset import Dataset, fingerprint_of
-from fedflower.data.origins import Origin, find_origin
 from fedflower.data.pixels import USUAL_RANGES
+from fedflower.data.readers import Origin, find_origin
 
 READING_KEYS = keys_where(lambda key: key.reads_data)
 _LISTED_IMAGES = 50
@@ -112,7 +112,7 @@ def _build(origin: Origin, config: Config, folder: Path, held_out_folder: Path) 
             scratch.mkdir()
             source = origin.read(scratch)
             size = config.image_size or choose_size(source.train, config.input_size)
-            contents = write_arrays(source, arrays, size, config.test_share, config.pixel_range)
+            contents = write_arrays(source, arrays, size, config)
             cache.commit(arrays, folder if source.test else held_out_folder, contents, origin.stamp)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.base.text import first_few
@@ -18,6 +18,7 @@ _SPLITS = {
 # These also name folders of other things, so they count only in a split column or a table's name.
 _OTHER_SPLITS = dict.fromkeys(("dev", "eval", "evaluation", "holdout", "heldout"), VALIDATION)
 _FILLER = "sets?|data|dataset|images?|imgs?|pics?|pictures|photos|files|jpe?gs?|pngs?|split|parts?|batch|shard|chunk"
+_PICTURES = re.compile("images?|imgs?|pics?|pictures|photos|scans|originals?|raw|rgb|frames|inputs?|slices")
 _RUN_TOGETHER = re.compile(rf"({'|'.join(_SPLITS)})({_FILLER}|labels?)")
 _UNLABELLED = re.compile(r"unlabell?ed|nolabels?|unsup(ervised)?")
 _PLACEHOLDER = re.compile(r"|-\d+|[-?.]+|unknown|unk|none|null|nan|n/?a|<na>|tbd|todo|hidden|dummy|all|unsorted")
@@ -61,6 +62,14 @@ def is_container(name: str) -> bool:
     return bool(found := words(name)) and all(is_filler(word) or split_named(word) for word in found)
 
 
+def holds_pictures(name: str) -> bool:
+    """Whether a folder's name says that the pictures are in it, and nothing else. `part1` may be a client."""
+    found = words(name)
+    if any(map(_PICTURES.fullmatch, found)):
+        return all(is_filler(word) or _PICTURES.fullmatch(word) for word in found)
+    return bool(found) and all(map(is_filler, found)) and not re.search(r"\d", name)
+
+
 def says_unlabelled(name: str) -> bool:
     return bool(_UNLABELLED.fullmatch("".join(word for word in words(name) if not is_filler(word))))
 
@@ -97,14 +106,15 @@ def folded_list(typed: str) -> set[str]:
     return set(map(fold, typed.split(","))) - {""}
 
 
-def number_names(names: Iterable[str]) -> tuple[tuple[str, ...], dict[str, int]]:
+def number_names(names: Iterable[str], key: Callable[[str], str] = fold) -> tuple[tuple[str, ...], dict[str, int]]:
     """The distinct names in counting order (2 before 10), each in its commonest spelling; every spelling's index."""
     counts = Counter(names)
     commonest: dict[str, str] = {}
     for spelling, _ in counts.most_common():
-        commonest.setdefault(fold(spelling), tidy(spelling))
-    order = {folded: index for index, folded in enumerate(sorted(commonest, key=_counting_order))}
-    return tuple(commonest[folded] for folded in order), {spelling: order[fold(spelling)] for spelling in counts}
+        commonest.setdefault(key(spelling), tidy(spelling))
+    ordered = sorted(commonest, key=lambda each: _counting_order(fold(commonest[each])))
+    order = {each: index for index, each in enumerate(ordered)}
+    return tuple(commonest[each] for each in ordered), {spelling: order[key(spelling)] for spelling in counts}
 
 
 def _counting_order(name: str) -> tuple[list[int | str], str]:

@@ -4,10 +4,10 @@ import re
 
 from fedflower.config import KEYS, Config
 from fedflower.data import names
-from fedflower.data.columns import NoOwnersError
 from fedflower.data.loading import cached_dataset, load_dataset
-from fedflower.data.origins import find_origin
-from fedflower.data.site_folders import has_site_folders
+from fedflower.data.readers import find_origin
+from fedflower.data.readers.columns import NoOwnersError
+from fedflower.data.readers.site_folders import has_site_folders
 
 _DEALING_KEYS = ("dirichlet-alpha", "samples-per-client")
 
@@ -23,10 +23,10 @@ def _follows_owners(config: Config) -> bool:
         return False
     origin = find_origin(config)
     if origin.class_folders:
-        return has_site_folders(origin.class_folders, config.missing_labels)
+        return has_site_folders(origin.class_folders, config)
     # A table can be read either way, so a user who says how to deal its rows gets that.
     values = config.to_dict()
-    if any(values[key] != KEYS[key].default for key in _DEALING_KEYS):
+    if not origin.may_name_owners or any(values[key] != KEYS[key].default for key in _DEALING_KEYS):
         return False
     # A cached Hub set must open without a network.
     if not (origin.stamp or config.client_column) and (plain := cached_dataset(config)):

@@ -15,6 +15,7 @@ from fedflower.data.names import TRAIN
 MAX_IMAGES = 20_000_000
 MAX_CLASSES = 100_000
 NO_LABEL = -1
+NO_GROUP = 0
 
 
 class Unavailable(NamedTuple):
@@ -31,6 +32,9 @@ class EncodedSplit:
     labels: np.ndarray
     fetch: Callable[[Sequence[int]], Sequence[Encoded]]
     describe: Callable[[int], str]
+    owners: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    """A hash of each row's patient or other group, where the data names any."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,10 @@ class Source:
     classes: tuple[str, ...]
     train: EncodedSplit
     test: EncodedSplit | None = None
-    owners: np.ndarray | None = None
     owner_names: tuple[str, ...] = ()
-    test_owners: np.ndarray | None = None
     account: Account = field(default_factory=Account)
+    is_fixed: bool = False
+    """No image is ever added or removed."""
 
     def __post_init__(self) -> None:
         images = len(self.train.labels) + (len(self.test.labels) if self.test else 0)
@@ -49,16 +53,13 @@ class Source:
         refuse_above(MAX_CLASSES, len(self.classes), "classes")
         refuse_above(MAX_CLIENTS, len(self.owner_names), "clients")
 
-    @property
-    def passed_over(self) -> tuple[str, ...]:
-        return tuple(self.account.passed_over)
-
 
 class ImageFile(NamedTuple):
     path: Path
     label: str
     split: str = TRAIN
     client: str = ""
+    group: str = ""
 
 
 def refuse_above(limit: int, count: int, what: str) -> None:

@@ -13,9 +13,10 @@ from fedflower.clock.links import Links, LinkTable
 from fedflower.config import DEVICE_DATA, Config
 from fedflower.data import Dataset, load_dataset, normalization, split_clients, with_stored_range
 from fedflower.data.dataset import Channels
-from fedflower.data.validation import hold_out
+from fedflower.data.holding_out import hold_out
 from fedflower.experiment.choices import as_the_model_sees, settle
 from fedflower.experiment.graphs import match_graph_to_names, topology_of, with_embedded_topology
+from fedflower.experiment.warm_start import check_test_images
 from fedflower.models.normalization import normalization_notes, published_normalization
 from fedflower.privacy.refusals import check_scaling
 from fedflower.strategies import Parts
@@ -23,6 +24,7 @@ from fedflower.topologies import Topology
 
 DEVICE_IMAGE_SIZE = 32
 POOLING_NEEDS_ALL_IMAGES = "Pooled training needs all images in one place, and the devices keep theirs. Simulate it."
+_ONE_GROUP_EACH = "A class needs two groups to be on both sides. Set group-column to another column, or to none."
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,20 @@ class Inputs:
         if not dataset.test:
             raise InputError(
                 f"{config.dataset} has no test images, and test-share = {config.test_share:g} holds none out. "
-                "Raise it, or add images."
+                + (
+                    _ONE_GROUP_EACH
+                    if config.test_share and "groups" in dataset.reading.taken
+                    else "Raise it, or add images."
+                )
             )
         if rows is None:
             check_scaling(config, dataset)
-            rows, validation = hold_out(config, dataset.train.labels, split_clients(config, dataset))
+            check_test_images(config, dataset)
+            rows, validation = hold_out(config, dataset.train, split_clients(config, dataset))
             if config.validation_share and not any(map(len, validation)):
-                raise InputError("validation-share holds out nothing, since no class has two training images.")
+                raise InputError(
+                    "validation-share holds out nothing, since no class has two training images or groups."
+                )
             if topology and config.partition == "natural":
                 config = match_graph_to_names(config, dataset.owner_names)
                 topology = topology_of(config)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from fedflower.base.errors import InputError
 from fedflower.base.text import first_few
-from fedflower.data.names import fold, listed
+from fedflower.data.class_names import positions_among
+from fedflower.data.names import listed
 from fedflower.models.architectures import Architecture
 
 State = dict[str, Tensor]
@@ -108,8 +109,7 @@ def _match_rows(
     given: State, own: State, classifiers: Sequence[str], learnt: Sequence[str], classes: Sequence[str]
 ) -> list[str]:
     """Each class gets the row of its name, and a new class keeps the model's random one."""
-    exact, folded = ({spelt(name): row for row, name in enumerate(learnt)} for spelt in (str, fold))
-    rows = {at: row for at, name in enumerate(classes) if (row := exact.get(name, folded.get(fold(name)))) is not None}
+    rows = {at: row for at, row in enumerate(positions_among(learnt, classes)) if row >= 0}
     is_matched = False
     for key in [key for key in own if key.rpartition(".")[0] in classifiers and key in given]:
         theirs = given.pop(key)

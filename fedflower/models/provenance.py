@@ -72,7 +72,12 @@ def has_batchnorm(config: Config) -> bool:
     return False
 
 
-def _run_beside(file: Path) -> Mapping[str, Any] | None:
-    """Files of earlier releases hold only their round. Kept models lie in kept/round-N of their run."""
+def run_folder_of(file: Path) -> Path | None:
+    """Kept models lie in kept/round-N of their run."""
     folder = file.parents[2] if file.parent.parent.name == "kept" else file.parent
-    return read_json(folder / "run.json") if (folder / "run.json").is_file() else None
+    return folder if (folder / "run.json").is_file() else None
+
+
+def _run_beside(file: Path) -> Mapping[str, Any] | None:
+    """Files of earlier releases hold only their round."""
+    return read_json(folder / "run.json") if (folder := run_folder_of(file)) else None

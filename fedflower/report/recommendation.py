@@ -46,6 +46,8 @@ class SiteGain(BaseModel):
     site: str
     federated: float
     alone: float
+    test_images: int = 0
+    """The site's own. Where it has none, its scores are estimates."""
 
 
 class Recommendation(BaseModel):

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from fedflower.base.errors import InputError
 from fedflower.config import Config
+from fedflower.config.keys.data import AS_FIRST_STORED
 from fedflower.runs.scores import SCORES_FILE, TestScores, Which
 
 if TYPE_CHECKING:
@@ -164,7 +165,7 @@ def load_run(folder: str | Path) -> Run:
         values = tomllib.loads((path / "config.toml").read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path / 'config.toml'}: {error}") from None
-    run = Run(path, Config.parse(values), info)
+    run = Run(path, Config.parse(AS_FIRST_STORED | values), info)
     if run.config.dp_level != "none":
         from fedflower.runs.spending import spent
 

@@ -7,6 +7,7 @@ from typing import Any
 from fedflower.base.errors import InputError
 from fedflower.base.plugins import source_hash
 from fedflower.config import Config, canonical_key, keys_where
+from fedflower.config.keys.data import AS_FIRST_STORED
 from fedflower.runs.checkpoint import Checkpoint, damaged
 from fedflower.runs.plugin_hashes import changed_plugins
 from fedflower.runs.reader import Run, load_run
@@ -56,7 +57,7 @@ def plan_resumption(settings: Mapping[str, Any]) -> Resumption:
         raise InputError(f"{run.path} cannot end at round {rounds}, which was not evaluated. End it one round later.")
     config = Config.parse({**run.config.to_dict(), **given, "resume": str(run.path), "output-dir": str(run.path)})
 
-    before, now = Config.parse(checkpoint.settings).to_dict(), config.to_dict()
+    before, now = Config.parse({**AS_FIRST_STORED, **checkpoint.settings}).to_dict(), config.to_dict()
     if changed := [key for key in now if key not in _MAY_CHANGE and now[key] != before[key]]:
         differences = "; ".join(f"{key} was {before[key]!r:.60}, and is now {now[key]!r:.60}" for key in changed)
         raise InputError(

@@ -10,6 +10,8 @@ import numpy as np
 
 IMBALANCE = 2
 """Classes are imbalanced where the commonest has at least this many times the images of the rarest."""
+ENOUGH_IMAGES = 20
+"""A class with so many images has its full weight in capped balanced accuracy."""
 
 
 def is_imbalanced(images_per_class: Iterable[float]) -> bool:
@@ -60,6 +62,12 @@ class Tally:
     def balanced_accuracy(self) -> float:
         """The mean recall of the classes that have images."""
         return sum(self.recalls.values()) / len(self.recalls)
+
+    @property
+    def capped_balanced_accuracy(self) -> float:
+        """Balanced accuracy in which a small class counts by its images, so that no single image can decide."""
+        weights = {label: min(images, ENOUGH_IMAGES) for label, images in self.support.items()}
+        return sum(weights[label] * recall for label, recall in self.recalls.items()) / sum(weights.values())
 
     @property
     def macro_f1(self) -> float:

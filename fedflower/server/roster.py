@@ -12,7 +12,8 @@ from flwr.serverapp import Grid
 import fedflower
 from fedflower.base.errors import InputError, RunError, did_you_mean
 from fedflower.base.text import first_few, printable
-from fedflower.data.names import fold, number_names
+from fedflower.data.class_names import class_key, positions_among, refuse_near_misses
+from fedflower.data.names import number_names
 from fedflower.experiment.inputs import Inputs
 from fedflower.privacy.counts import count_epsilon
 from fedflower.protocol.events import note
@@ -102,8 +103,11 @@ class Roster:
                 self._remind()
                 reminded = now
             time.sleep(0.02 if self._seems_simulated() or now - began < 1 else 0.5)
-        hosts = (self.reports[node] for _, node in sorted(self.hosts.items()))
-        self.classes = self.classes or number_names(name for report in hosts for name in report.own_classes)[0]
+        if not self.classes:
+            held = [(name, node) for _, node in sorted(self.hosts.items()) for name in self.reports[node].own_classes]
+            if not self.config.has_distinct_classes:
+                refuse_near_misses(held)
+            self.classes = number_names((name for name, _ in held), class_key)[0]
         self._pass_on_notes(sorted(self.hosts))
 
     def hear_counts(self, counted: Collection[int]) -> None:
@@ -250,8 +254,8 @@ class Roster:
         if self.config.device == "cuda" and not report.has_cuda:
             remedy = " or give the clients GPUs with --federation-config" if report.simulated_nodes else ""
             return f"device = cuda, but it has no GPU. Set device = auto or cpu{remedy}."
-        known = set(map(fold, self.classes))
-        if unknown := [name for name in report.own_classes if known and fold(name) not in known]:
+        positions = zip(report.own_classes, positions_among(self.classes, report.own_classes), strict=True)
+        if unknown := [name for name, position in positions if self.classes and position < 0]:
             return f"It has the unknown class {unknown[0]!r}. The run's classes are {', '.join(self.classes):.300}."
         if self.fingerprints.get(client or 0, report.own_fingerprint) != report.own_fingerprint:
             return "Its data differs from the data that the run began with. Restore it, or start a new run."

@@ -25,6 +25,7 @@ from fedflower.runs.folder import write_config
 from fedflower.runs.plugin_hashes import plugin_hashes
 from fedflower.runs.reader import FORMAT_VERSION
 from fedflower.runs.resuming import Resumption
+from fedflower.runs.trained_images import write_trained_images
 from fedflower.server.hosted_fleet import client_names
 from fedflower.server.roster import Roster
 from fedflower.strategies.arrays import model_bytes
@@ -54,6 +55,8 @@ def write_new_run(folder: Path, experiment: Experiment, roster: Roster) -> Check
             folder / "partition.json", {"clients": partition} | ({"validation": validation} if validation else {})
         )
         write_json(folder / "labels.json", {"counts": label_counts(inputs.dataset, inputs.rows).tolist()})
+        if experiment.config.dp_level == "none":  # a hash tells whoever has a picture that it was there
+            write_trained_images(folder, inputs.dataset.train, [*inputs.rows, *inputs.validation])
     write_json(
         folder / "run.json", _description(experiment, roster) | ({"links": links.to_json()} if links else {}), indent=2
     )

@@ -88,9 +88,8 @@ class RobustAggregator(Aggregator):
         return cls().in_run_of(config)
 
     def in_run_of(self, config: Any) -> Self:
-        """Dropouts must not make it the mean. Only a stored run can ask fewer than three, and goes on as it began."""
-        asked = config.clients_per_round or int(config.fraction_train * config.num_clients + 0.5)
-        self.least_replies = LEAST_TO_OUTVOTE if asked >= LEAST_TO_OUTVOTE else 1
+        """Dropouts must not make it the mean, unless the run began under that rule."""
+        self.least_replies = 1 if config.keeps_first_rules else LEAST_TO_OUTVOTE
         return self
 
     @classmethod

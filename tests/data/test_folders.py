@@ -169,7 +169,7 @@ def test_test_split_settles_which_images_are_scored(root):
     write_images(root, TRAINING + "test/cats/2.png test/dogs/3.png val/cat/4.png")
     with pytest.raises(InputError, match=r"'cats', 'dogs'.*'cat', 'dog'.*test-split"):
         load(root)
-    assert shades(load(root, test_split="test").test) == [2, 3]
+    assert shades(load(root, test_split="test", class_names="cats=cat, dogs=dog").test) == [2, 3]
     assert shades(load(root, test_split="val").test) == [4]
     assert load(root, test_split="none").test is None
     with pytest.raises(InputError, match="Did you mean 'test'"):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from fedflower.base.errors import InputError
-from fedflower.data import hub
+from fedflower.data.readers import hub
 from tests.support.data_sets import contents, load, png, shades
 
 
@@ -23,10 +23,10 @@ def test_a_hub_set_keeps_its_class_order_and_is_fetched_once(monkeypatch):
     table = datasets.Dataset.from_dict({"img": images, "label": [2, 0, -1]}, features)
     asked = []
     monkeypatch.setattr(hub, "_probe", lambda _: False)
-    monkeypatch.setattr(datasets, "load_dataset", lambda *name: asked.append(name) or {"train": table, "test": table})
+    monkeypatch.setattr(datasets, "load_dataset", lambda *name: asked.append(name) or {"train": table})
     with pytest.raises(InputError, match="train row 2: no label"):
         load("cifar10")
-    dataset = load("cifar10", skip_unreadable=True, test_share=0.5)
+    dataset = load("cifar10", skip_unreadable=True)
     assert (dataset.classes, dataset.train.labels.tolist()) == (("zebra", "unused", "ant"), [2, 0])
     assert asked == [("uoft-cs/cifar10", None)]
 

@@ -57,12 +57,26 @@ def test_every_pixel_format_becomes_rgb(root):
     np.testing.assert_array_equal(images, [read_image(root / "a" / name, 8) for name in cases])
 
 
-def test_a_photo_is_turned_upright_and_cropped_about_its_centre(root):
+def test_a_photo_is_turned_upright_and_can_be_cropped_about_its_centre(root):
     pixels = np.random.default_rng(0).integers(0, 256, (8, 12, 3), dtype=np.uint8)
     exif = Image.Exif()
     exif[0x0112] = 6  # to be shown a quarter turn clockwise
     Image.fromarray(pixels).save(root / "turned.png", exif=exif)
-    np.testing.assert_array_equal(read_image(root / "turned.png", 8), np.rot90(pixels, -1)[2:10])
+    np.testing.assert_array_equal(read_image(root / "turned.png", 8, fit="crop"), np.rot90(pixels, -1)[2:10])
+
+
+@pytest.mark.parametrize(("height", "width"), [(30, 40), (40, 30), (10, 40)])
+def test_the_model_sees_the_whole_photo(root, height, width):
+    pixels = np.zeros((height, width, 3), dtype=np.uint8)
+    pixels[:4, :4] = pixels[-4:, -4:] = 255
+    files = save(root, [pixels])
+    expected, top, left = np.full((40, 40, 3), 128), (40 - height) // 2, (40 - width) // 2
+    expected[top : top + height, left : left + width] = pixels
+    np.testing.assert_array_equal(load(root, image_size=40).train.images[0], expected)
+    np.testing.assert_array_equal(read_image(files[0], 40), expected)
+    stretched, cropped = (load(root, image_size=40, image_fit=fit).train.images[0] for fit in ("stretch", "crop"))
+    assert stretched[[0, -1, 0], [0, -1, -1], 0].tolist() == [255, 255, 0]
+    assert cropped.max() == 0
 
 
 def scan(background, spot, dtype=np.uint16):

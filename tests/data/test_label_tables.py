@@ -16,7 +16,7 @@ CLEAN = "file,label,client\np/1.png,café,x\np/2.png,dog,y\np/3.png,dog,y\n"
         CLEAN.encode(),
         CLEAN.replace(",", ";").replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace(",", "\t").encode("utf-16"),
-        CLEAN.replace(",", " ").replace("\n", "\r").encode("cp1252"),
+        CLEAN.replace(",", " ").replace("\n", "\r").encode(),
         CLEAN.replace("/", "\\").replace("é", "e\u0301").replace(",", " , ").encode(),
         f"```csv\n{CLEAN}```\n".replace("3.png,dog", "3.png,\uff24og.").encode(),
         CLEAN.partition("\n")[2].encode(),
@@ -213,8 +213,8 @@ def test_images_in_parts_are_no_classes(root):
 
 
 def test_namesakes_need_image_folder(root):
-    text, images = "id,label / a,cat / b,dog", "scans/a.png scans/b.png masks/a.png masks/b.png"
-    with pytest.raises(InputError, match=r"masks/a\.png or .*scans/a\.png.*image-folder"):
+    text, images = "id,label / a,cat / b,dog", "scans/a.png scans/b.png other/a.png other/b.png"
+    with pytest.raises(InputError, match=r"other/a\.png or .*scans/a\.png.*image-folder"):
         load_table(root, text, images)
     assert contents(load(root / "t.csv", image_folder="scans")) == (SPLIT[0], None)
     (root / "scans/b.png").unlink()
@@ -258,7 +258,7 @@ def test_an_encoding_other_than_unicode_is_named_with_the_classes(root, encoding
     write_images(root, " ".join(f"{shade}.png" for shade in range(6)))
     text = "file,label\n" + "".join(f"{shade}.png,{classes[shade % 2]}\n" for shade in range(6))
     (root / "t.csv").write_bytes(text.encode(encoding))
-    dataset = load(root)
+    dataset = load(root, table_encoding=encoding)
     assert list(dataset.classes) == classes
     assert "not Unicode" in dataset.notes[0] and all(name in dataset.notes[0] for name in classes)
     (root / "t.csv").write_bytes(text.encode())
@@ -268,7 +268,8 @@ def test_an_encoding_other_than_unicode_is_named_with_the_classes(root, encoding
 def test_table_encoding_settles_the_estimate(root):
     write_images(root, "0.png 1.png")
     (root / "t.csv").write_bytes("file,label\n0.png,犬\n1.png,猫\n".encode("shift_jis"))
-    assert "table-encoding" in load(root).notes[0]
+    with pytest.raises(InputError, match="set table-encoding"):
+        load(root)
     assert contents(load(root, table_encoding="shift_jis")) == ({0: "犬", 1: "猫"}, None)
     for name in ("latin-99", "hex"):
         with pytest.raises(InputError, match="not an encoding"):

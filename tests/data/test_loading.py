@@ -128,7 +128,7 @@ def test_an_entry_of_an_older_reader_is_not_used(root, monkeypatch):
     write_parquet(root / "all.parquet", range(3), label=list("aba"), split=["train", "train", "test"])
     with monkeypatch.context() as older:
         older.setattr(data_cache, "FORMAT_VERSION", 1)
-        older.setattr("fedflower.data.columns._split_column", lambda *_: None)
+        older.setattr("fedflower.data.readers.columns.split_column", lambda *_: None)
         assert load(root).test is None
     assert shades(load(root).test) == [2]
 

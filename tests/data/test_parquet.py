@@ -135,7 +135,7 @@ def test_hidden_test_labels_are_never_scored(root, hidden):
     write_parquet(root / "train.parquet", range(10), label=[0, 1] * 5)
     write_parquet(root / "test.parquet", [10, 11], **({"label": hidden} if hidden else {}))
     dataset = load(root, test_share=0.2)
-    assert (dataset.classes, len(dataset.test), len(dataset.skipped)) == (("0", "1"), 2, 2)
+    assert (dataset.classes, len(dataset.train) + len(dataset.test), len(dataset.skipped)) == (("0", "1"), 10, 2)
     assert max(shades(dataset.test)) < 10
 
 

@@ -61,7 +61,7 @@ thorough = settings(max_examples=120, suppress_health_check=[HealthCheck.functio
 def test_pandas(folder, case, options):
     frame, expected = case
     frame.to_csv(folder / "t.csv", **options)
-    assert contents(load(folder / "t.csv")) == expected
+    assert contents(load(folder / "t.csv", class_names="distinct")) == expected
 
 
 @thorough
@@ -79,6 +79,6 @@ def test_the_csv_module(folder, case, dialect, has_header, newline, has_extra):
     with (folder / "t.csv").open("w", encoding="utf-8", newline=newline) as stream:
         csv.writer(stream, dialect).writerows([list(frame)] * has_header + frame.to_numpy().tolist())
     try:
-        assert contents(load(folder / "t.csv")) == expected
+        assert contents(load(folder / "t.csv", class_names="distinct")) == expected
     except InputError as error:
         assert has_extra and (not has_header or "diagnosis" in frame) and "label-column" in str(error)

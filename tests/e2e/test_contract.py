@@ -77,7 +77,7 @@ def test_a_method_keeps_the_contract(request, tmp_path, case):
         not says_nothing or name_of(case) in ("outer_momentum:OuterMomentum", *PUBLISHED[:3])
     )
     has_dropouts = any(line["failures"] for line in load_run(tmp_path / "dropouts").metrics)
-    assert has_dropouts == (case.get("strategy") != "pooled")
+    assert has_dropouts == (case.get("strategy") not in ("pooled", "power_of_choice:PowerOfChoice"))  # it asks first
 
 
 def test_every_case_for_flower_is_in_the_matrix():

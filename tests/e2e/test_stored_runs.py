@@ -4,9 +4,14 @@ import json
 import re
 
 import numpy as np
+import onnx
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file
 
+from fedflower.analysis import evaluate, predict
+from fedflower.analysis.onnx_export import export_onnx
+from fedflower.data import load_dataset
 from fedflower.runs.reader import load_run
 from tests.support import in_process
 from tests.support.real_flower import finished
@@ -32,7 +37,7 @@ def assert_as_released(run, stored):
     tolerance = 1e-7 if run.config.precision == "float64" else 1e-4
     kept = len(before.metrics) - (before.status != "finished")
     assert (run.status, run.metrics[:kept]) == ("finished", before.metrics[:kept])
-    assert (run.path / "partition.json").read_bytes() == (stored / "partition.json").read_bytes()
+    assert (run.partition, run.validation) == (before.partition, before.validation)
     assert_holds(facts_of(run, stored), json.loads((expected / "facts.json").read_bytes()), tolerance)
     models = list(expected.glob("*.safetensors"))
     assert models or run.config.dp_level != "none"  # noise never repeats
@@ -54,6 +59,26 @@ def test_a_stored_run_goes_on_through_flower(flower, tmp_path):
     stored = FIXTURES / "runs-a30e91a" / "compressed-gossip"
     _, settings, _ = ready_to_resume(stored, tmp_path)
     assert_as_released(finished(flower.run_all(tmp_path, {stored.name: settings})[stored.name]), stored)
+
+
+def test_a_stored_run_keeps_its_split_and_crop_when_it_is_used(tmp_path):
+    folder, settings, _ = ready_to_resume(FIXTURES / "runs-a30e91a" / "photos", tmp_path)
+    run = in_process.resume(folder, settings=settings)
+    assert evaluate(run).loss == pytest.approx(run.metrics[-1]["test_loss"], rel=1e-4)
+
+    photo = Image.open(tmp_path / "images" / "5.png")
+    photo.crop((2, 0, 10, 8)).save(tmp_path / "centre.png")
+    whole, centre = predict(run, [tmp_path / "images" / "5.png", tmp_path / "centre.png"], top=4)
+    assert whole.probabilities == pytest.approx(centre.probabilities, rel=1e-5)
+    exported = onnx.load(export_onnx(run, tmp_path / "model.onnx"))
+    assert {each.key: each.value for each in exported.metadata_props}["image_fit"] == "crop"
+
+    trained = {
+        load_dataset(run.config).train.images[row].tobytes()
+        for row in np.concatenate(run.partition + run.validation).astype(int)
+    }
+    scored = evaluate(run, tmp_path / "images", {"class-names": "distinct"})
+    assert (scored.trained_images, len(scored.labels)) == (2 * len(trained), 80 - 2 * len(trained))
 
 
 def test_no_fixture_holds_a_private_key_or_the_path_that_it_was_written_in():

@@ -11,7 +11,7 @@ from tests.support.real_flower import fedflower
 
 def test_plan_gives_traffic_by_hand_and_the_other_needs():
     lines = fedflower("plan", "--set", "strategy=gossip", "--set", "topology=ring").stdout.splitlines()
-    assert [line.split()[0] for line in lines] == ["Model", "Workers", "Memory", "Disk", "Traffic", "Time"]
+    assert [line.split()[0] for line in lines[:6]] == ["Model", "Workers", "Memory", "Disk", "Traffic", "Time"]
     # 21,686 weights and a little padding make 87 kB, which 100 clients each get from two neighbours.
     assert "17.4 MB a round (348 kB per client), 522 MB in all" in lines[4]
 

@@ -23,7 +23,7 @@ FAINT = 1e-12
 
 
 def moved(experiment, rows, noise, dataset=None, count=0):
-    network, start = experiment.network, experiment.network.flat.numpy().copy()
+    network, start = experiment.network, experiment.network.arrays()["weights"].copy()
     worker = Worker(experiment.config, network, dataset or experiment.inputs.dataset, (0.5,) * 3, (0.5,) * 3)
     trained = worker.train(Task(0, 1, np.array(rows, int), {"weights": start}, {}, None, noise, count))
     assert set(trained.metrics) == {"num-examples", "images", "seconds_training"}

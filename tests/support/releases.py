@@ -4,6 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from fedflower.runs.reader import load_run
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
@@ -24,11 +27,24 @@ def resumed_folder(stored):
     return FIXTURES / "resumed" / stored.relative_to(FIXTURES)
 
 
+def write_photos(folder):
+    """A table that later releases read, split and fit otherwise: oblong photos, copies, patients and near misses."""
+    labels, rows = ["No Tumor", "no_tumor", "glioma", "gliomas;x"], ["file,label,patient_id"]
+    folder.mkdir(exist_ok=True)
+    for number in range(80):
+        pixels = (np.arange(8 * 12 * 3).reshape(8, 12, 3) ** 2 * (number // 2 + 1) // 7) % 251
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+        rows.append(f"{number}.png,{labels[number // 2 % 4]},{number // 8}")
+    (folder / "labels.csv").write_text("\n".join(rows))
+    return str(folder)
+
+
 def devices_of(folder):
     """The node configs of a run on devices, whose states lie beside its folder."""
     if not folder.name.endswith("devices"):
         return None
     own = {"dataset": "digits", "dp-epsilon": 20.0} if folder.name.startswith("private") else {}
+    own |= {"dataset": write_photos(folder.with_name("images"))} if folder.name.startswith("photos") else {}
     return [{"device-name": name, "state-dir": f"{folder}-state/{name}", **own} for name in ("north", "south")]
 
 
@@ -38,6 +54,8 @@ def ready_to_resume(stored, scratch):
     if devices := devices_of(folder):
         shutil.copytree(f"{stored}-state", f"{folder}-state")
     settings = {"resume": str(folder), "resume-rounds": ROUNDS}
+    if stored.name == "photos":
+        settings["dataset"] = write_photos(scratch / "images")
     if (config := load_run(stored).config).dp_level != "none":
         settings["dp-epsilon"] = 2 * config.dp_epsilon
     if config.model.startswith("tests.support.plugins"):

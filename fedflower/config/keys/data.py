@@ -6,11 +6,18 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from fedflower.config.keys.declaration import Keys, key, when
+from fedflower.config.keys.declaration import Keys, When, key, when
 
 DEVICE_DATA = "devices"
 AUTO_RANGE, FULL_RANGE = "auto", "full"
-NONE = "none"
+NONE, DISTINCT = "none", "distinct"
+AS_FIRST_STORED = {"rules-version": 1, "image-fit": "crop"}
+"""The values that hold for a stored run whose config lacks these keys."""
+_NOT_DIGITS = When("`dataset` is not digits", lambda config, _: config.dataset != "digits")
+_HAS_RULES = When(
+    "`dataset` is not digits, or `aggregator` is not mean",
+    lambda config, _: config.dataset != "digits" or config.aggregator != "mean",
+)
 _DIRICHLET = when("partition", "dirichlet")
 _DEALT = when("partition", "dirichlet", "labels", "iid")
 
@@ -41,16 +48,27 @@ class DataKeys(Keys):
         min_length=1,
     )  # fmt: skip
     image_size: int = key(0, "Side in pixels at which images are cached; 0 suits model and data", ge=0, le=1024)
+    image_fit: Literal["pad", "stretch", "crop"] = key(
+        "pad", "How a photo becomes a square: whole between grey bars, stretched, or cropped about its centre",
+        read=_NOT_DIGITS, reads_data=True, changes_step_cost=False,
+    )  # fmt: skip
     image_column: str = _reading_key("", "Image column of a Hub, Parquet or CSV set; empty finds it")
-    label_column: str = _reading_key("", "Label column; empty finds it")
+    label_column: str = _reading_key("", "Label column, or a column per class; empty finds it", is_list=True)
     client_column: str = _reading_key(
         "", "Column that names each row's owner; empty finds it", read=when("partition", "natural")
     )
     split_column: str = _reading_key("", "Column that says train, test or val; empty finds it, and `none` takes none")
+    group_column: str = _reading_key(
+        "", "Column whose rows stay on one side of every split; empty finds it, and `none` takes none"
+    )
     image_folder: str = _reading_key("", "Folder of a label table's images, relative to the table; empty finds it")
     test_split: str = _reading_key("", "Split to score on; empty takes test, else val, and `none` holds out a share")
     missing_labels: str = _reading_key(
         "", "Labels that mark an image as unlabelled, such as -1; empty finds them, and `none` makes each a class",
+        is_list=True,
+    )  # fmt: skip
+    class_names: str = _reading_key(
+        "", "Names that mean another class, as `gliomas=glioma`; `distinct` makes any doubtful name a class of its own",
         is_list=True,
     )  # fmt: skip
     table_encoding: str = _reading_key("", "Encoding of a label table that is not Unicode; empty estimates it")
@@ -61,10 +79,35 @@ class DataKeys(Keys):
     )  # fmt: skip
     test_share: float = key(0.2, "Share held out where the data has no test split", ge=0, le=0.9)
     skip_unreadable: bool = _reading_key(False, "Go on without images that cannot be decoded or have no label")
+    rules_version: int = key(
+        2, "1 keeps the rules of runs that earlier releases stored, under which copies and groups can leak",
+        read=_HAS_RULES, reads_data=True, ge=1, le=2, changes_step_cost=False,
+    )  # fmt: skip
     classes: str = key(
         "", "Class names, with commas between them; empty takes all that the devices have",
         read=when("dataset", DEVICE_DATA), is_list=True,
     )  # fmt: skip
+
+    @property
+    def keeps_first_rules(self) -> bool:
+        return self.rules_version == 1
+
+    @property
+    def renamed_classes(self) -> dict[str, str]:
+        pairs = (item.partition("=") for item in self.class_names.split(",") if "=" in item)
+        return {name.strip(): meant.strip() for name, _, meant in pairs}
+
+    @property
+    def has_distinct_classes(self) -> bool:
+        """Whether a name that may be a misspelling, or several labels, is a class of its own."""
+        return self.keeps_first_rules or DISTINCT in map(str.strip, self.class_names.lower().split(","))
+
+    @model_validator(mode="after")
+    def _class_names_are_pairs(self) -> Self:
+        for item in filter(None, map(str.strip, self.class_names.split(","))):
+            if item.lower() != DISTINCT and not all(map(str.strip, item.partition("=")[::2])):
+                raise ValueError(f"class-names has {item!r}. Write pairs such as gliomas=glioma, or {DISTINCT}.")
+        return self
 
     @model_validator(mode="after")
     def _pixel_range_is_valid(self) -> Self:

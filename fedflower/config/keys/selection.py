@@ -16,8 +16,8 @@ class SelectionKeys(Keys):
         0.0, "Share of the clients' images that is held out to choose the best model; 0 is off",
         ge=0, le=0.5, changes_step_cost=False,
     )  # fmt: skip
-    select_by: Literal["auto", "accuracy", "balanced-accuracy", "loss"] = key(
-        "auto", "The validation score that decides; `auto` is balanced accuracy where the classes are imbalanced",
+    select_by: Literal["auto", "accuracy", "balanced-accuracy", "capped-balanced-accuracy", "loss"] = key(
+        "auto", "The validation score that decides; `auto` balances imbalanced classes, with a cap for tiny ones",
         read=_VALIDATES, changes_step_cost=False,
     )  # fmt: skip
     patience: int = key(

@@ -8,7 +8,7 @@ from fedflower.base.text import counted
 from fedflower.runs.atomic import write_bytes, write_json
 from fedflower.runs.checkpoint import checkpoint_folder
 from fedflower.runs.scores import BEST_FILE, SCORES_FILE
-from fedflower.runs.tally import Tally
+from fedflower.runs.tally import ENOUGH_IMAGES, Tally
 from fedflower.server.observers.base import FinishedRound, Observer
 
 
@@ -63,7 +63,8 @@ class BestModel(Observer):
         """Two models are compared on the images that both were scored on, since a device may have been away."""
         whole, metric = Tally.joined(now.values()), self.config.select_by.replace("-", "_")
         if metric == "auto":
-            metric = "balanced_accuracy" if whole.is_imbalanced else "accuracy"
+            balanced = "capped_" * (min(whole.support.values(), default=0) < ENOUGH_IMAGES) + "balanced_accuracy"
+            metric = balanced if whole.is_imbalanced else "accuracy"
         metric, stored = self.state.setdefault("metric", metric), self.state.get("validation")
         if not math.isfinite(whole.loss_sum):
             return False

@@ -54,7 +54,7 @@ class Scores(Observer):
             finished.scores["final"] = TestScores(finished.number, test, sites, unscored.get("test", ()))
             fields |= _test_fields(test) | self._gap(test.loss)
         if (validation := Tally.joined(finished.validation.values())).images:
-            names = ("loss", "accuracy", "balanced_accuracy")
+            names = ("loss", "accuracy", "balanced_accuracy", "capped_balanced_accuracy")
             fields |= {f"validation_{name}": getattr(validation, name) for name in names}
         return fields
 

@@ -101,7 +101,12 @@ class Answer:
     def sites(self) -> list[SiteGain]:
         together, apart = (site_scores(each.group, self.metric) for each in (self.best, self.alone))
         name = self.best.group.runs[0].client_name
-        return [SiteGain(site=name(c), federated=together[c].mean, alone=apart[c].mean) for c in together if c in apart]
+        images = {client: score.images for client, score in self.best.group.test_scores[0].sites.items()}
+        return [
+            SiteGain(site=name(c), federated=together[c].mean, alone=apart[c].mean, test_images=images.get(c, 0))
+            for c in together
+            if c in apart
+        ]
 
     def sentences(self) -> list[str]:
         parts = (self._what_to_run, self._how_surely, self._how_long, self._against_alone, self._against_pooling)
@@ -226,7 +231,11 @@ def _apart_from_the_mode(result: Result) -> tuple[object, ...]:
 
 
 def _site_name(gain: SiteGain) -> str:
-    return "client " * gain.site.isdecimal() + printable(gain.site)
+    return (
+        "client " * gain.site.isdecimal()
+        + printable(gain.site)
+        + (f" ({counted(gain.test_images, 'test image')})" if gain.test_images else "")
+    )
 
 
 def _points(difference: float) -> str:

@@ -24,7 +24,7 @@ Settings = Mapping[str, Scalar]
 # For what the user leaves open. The plan must deploy as it was tested, and devices cannot normalize by all sites'
 # pixels. Balanced accuracy is the same as accuracy where the classes are balanced, so one measure serves every seed.
 _DEFAULTS: Settings = {
-    "validation-share": 0.15, "select-by": "balanced-accuracy", "batch-size": 20, "fraction-train": 1.0,
+    "validation-share": 0.15, "select-by": "capped-balanced-accuracy", "batch-size": 20, "fraction-train": 1.0,
 }  # fmt: skip
 _DEFAULT_CLIENTS = 12
 _IMAGES_PER_RUN, _PASSES = 150_000, (5, 20)
