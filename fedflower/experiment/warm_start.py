@@ -15,9 +15,8 @@ def check_test_images(config: Config, dataset: Dataset) -> None:
     if not folder or not dataset.test or (hashes := trained_images(earlier := load_run(folder))) is None:
         return
     test = dataset.test
-    if (
-        earlier.config.keeps_first_rules and not config.keeps_first_rules
-    ):  # it knows pictures only as it has cached them
+    if earlier.config.keeps_first_rules and not config.keeps_first_rules:
+        # That run knows pictures only as it has cached them.
         cached = with_stored_range(earlier.config, earlier.info)
         alike = {key: getattr(cached, key) for key in ("image_size", "image_fit", "pixel_range")}
         test = load_dataset(config.replace(**alike)).test or test

@@ -123,7 +123,7 @@ def check_contract(settings: Mapping[str, Any], folder: Path, quiet: bool = Fals
         # The workers of a Ray cluster have their own environment, and so leave no trace.
         of_hooks = check_hooks_were_called(contracts, Path(hook_log)) if uses_own_ray() else []
     outcomes = dict(zip(queue, display.outcomes, strict=True))
-    checks = []
+    checks: list[Check] = []
     for contract in contracts:
         checks += contract.checks({name: each for (case, name), each in outcomes.items() if case == contract.case})
     return checks + of_hooks

@@ -4,7 +4,7 @@ import csv
 
 import pandas as pd
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from fedflower.base.errors import InputError
@@ -60,6 +60,8 @@ thorough = settings(max_examples=120, suppress_health_check=[HealthCheck.functio
 )
 def test_pandas(folder, case, options):
     frame, expected = case
+    # Among ids, nothing tells whether the spaces or the semicolons part the cells.
+    assume(options["sep"] != " " or "a;b" not in expected[0].values())
     frame.to_csv(folder / "t.csv", **options)
     assert contents(load(folder / "t.csv", class_names="distinct")) == expected
 

@@ -10,35 +10,51 @@ from fedflower.config import Config
 from fedflower.data import names
 from fedflower.data.readers.image_finder import ImageFinder, has_image_suffix
 
+_SAMPLE_ROWS = 50
+
 
 def with_whole_labels(file: Path, rows: Sequence[Row], finder: ImageFinder, config: Config) -> list[Row]:
-    """Each row with all the words after its file, or else before it, as one cell. A last word may be the split."""
+    """Each row with the words before its file as one cell, and those after it too. Numbers and splits stay apart."""
     if any(" " in cell for row in rows for cell in row.cells):  # its writer puts quotes around such labels
         return list(rows)
-    # Where files go by their ids, a row's number may come first.
-    usual = int(rows[0].cells[0].isdecimal() and finder.knows("".join(rows[0].cells[1:2])))
-    places = {next((at for at, cell in enumerate(row.cells) if has_image_suffix(cell)), usual) for row in rows}
-    ends_in_file = all(has_image_suffix(row.cells[-1]) for row in rows)
-    if ends_in_file and not all(row.cells[0].isdecimal() for row in rows):
-        start, end = 0, -1
-    elif len(places) == 1 and not ends_in_file:
-        start, end = places.pop() + 1, -1 if _are_splits([row.cells[-1] for row in rows]) else None
-        start += _are_splits(["".join(row.cells[start : start + 1]) for row in rows])
-    else:
-        return list(rows)
-    labels = [tuple(row.cells[start:end]) for row in rows]
-    if all(not any(map(str.isalpha, label[0])) for label in labels if label):  # numbers are columns of their own
-        return list(rows)
-    if {len(label) for label in labels} == {2} and not config.has_distinct_classes:
-        _refuse_clients(file, set(labels))
-    return [
-        row._replace(cells=[*row.cells[:start], " ".join(label), *(row.cells[end:] if end else ())])
-        for row, label in zip(rows, labels, strict=True)
-    ]
+    place = _place_of_the_file(rows, finder)
+    places = [place % len(row.cells) for row in rows]
+    before = _joined(file, [row.cells[:at] for row, at in zip(rows, places, strict=True)], config)
+    after = _joined(file, [row.cells[at + 1 :] for row, at in zip(rows, places, strict=True)], config)
+    sides = zip(rows, before, places, after, strict=True)
+    return [row._replace(cells=[*first, row.cells[at], *last]) for row, first, at, last in sides]
 
 
-def _are_splits(cells: Sequence[str]) -> bool:
-    found = set(map(names.split_named, set(cells)))
+def _place_of_the_file(rows: Sequence[Row], finder: ImageFinder) -> int:
+    """It counts from the row's end where the label comes first. Files may go by their ids."""
+    sample = rows[:_SAMPLE_ROWS]
+    width = min(len(row.cells) for row in sample)
+
+    def files_at(place: int) -> tuple[int, int]:
+        cells = {row.cells[place] for row in sample}
+        return (named := sum(map(has_image_suffix, cells))), 0 if named else sum(map(finder.knows, cells))
+
+    return max([*range(width), *range(-width, 0)], key=files_at)
+
+
+def _joined(file: Path, sides: list[list[str]], config: Config) -> list[list[str]]:
+    """The cells on one side of each row's file."""
+    if all(len(cells) < 2 for cells in sides) or not all(sides):
+        return sides
+    firsts, lasts = ({cells[end] for cells in sides} for end in (0, -1))
+    if _are_splits(firsts) or not any(map(str.isalpha, "".join(firsts))):
+        rests = _joined(file, [cells[1:] for cells in sides], config)
+        return [[cells[0], *rest] for cells, rest in zip(sides, rests, strict=True)]
+    if _are_splits(lasts):
+        rests = _joined(file, [cells[:-1] for cells in sides], config)
+        return [[*rest, cells[-1]] for cells, rest in zip(sides, rests, strict=True)]
+    if {len(cells) for cells in sides} == {2} and not config.has_distinct_classes:
+        _refuse_clients(file, set(map(tuple, sides)))
+    return [[" ".join(cells)] for cells in sides]
+
+
+def _are_splits(cells: set[str]) -> bool:
+    found = set(map(names.split_named, cells))
     return None not in found and len(found) > 1
 
 
