@@ -16,6 +16,7 @@ from fedflower.launch.simulation import Runtime, simulation_runtime
 from fedflower.launch.superlink import run_on_superlink
 from fedflower.models.names import libraries_for
 from fedflower.runs.folder import LOG_FILE, locked, new_folder, set_status
+from fedflower.runs.plugin_hashes import plugin_specs
 from fedflower.runs.reader import load_run
 
 if TYPE_CHECKING:
@@ -119,4 +120,8 @@ def _run_remotely(settings: Config | Settings, nodes: int | None, name: str, dis
             config = with_embedded_topology(config)
             topology_of(config)
         settings = config.to_dict()
+    else:
+        # Loose plug-ins must travel again. Where the run folder is on another machine, the user names them.
+        with suppress(InputError, OSError):
+            settings = {**plugin_specs(load_run(str(settings["resume"])).config), **settings}
     run_on_superlink(name, settings, nodes, display)

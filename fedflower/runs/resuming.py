@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedflower.base.errors import InputError
-from fedflower.base.plugins import source_hash
+from fedflower.base.plugins import source_files, source_hash
 from fedflower.config import Config, canonical_key, keys_where
 from fedflower.config.keys.data import AS_FIRST_STORED
 from fedflower.runs.checkpoint import Checkpoint, damaged
-from fedflower.runs.plugin_hashes import changed_plugins
+from fedflower.runs.plugin_hashes import changed_plugins, plugin_specs
 from fedflower.runs.reader import Run, load_run
 
 _MAY_CHANGE = keys_where(lambda key: key.role.is_operational or key.changes_on_resume)
@@ -28,6 +28,12 @@ class Resumption:
         return self.run.status == "finished" and has_ended
 
     def check_code(self, hash_of: Callable[[str], str] = source_hash) -> None:
+        if missing := {key: spec for key, spec in plugin_specs(self.run.config).items() if not source_files(spec)}:
+            settings = " ".join(f"--set {key}={spec}" for key, spec in missing.items())
+            raise InputError(
+                f"Cannot resume {self.run.path}: the code of {' and '.join(missing.values())} is not found. Start the "
+                f"command in its folder. With --superlink, also add {settings}, so that it travels with the app."
+            )
         if (changed := changed_plugins(self.run, hash_of)) and not self.config.accept_changed_code:
             raise InputError(
                 f"Cannot resume {self.run.path}: the code of {' and '.join(changed)} has changed since its last round. "
