@@ -77,7 +77,7 @@ def test_another_set_is_matched_by_name_and_scored_whole(run, digits, logits, tm
 
 
 def test_another_sets_own_test_split_is_used(run, digits, tmp_path):
-    save_images(tmp_path / "new/train", digits, {3: "3", 8: "8"})
+    save_images(tmp_path / "new/train", digits, {3: "3", 2: "8"})
     save_images(tmp_path / "new/test", digits, {8: "8"})
     assert evaluate(run, tmp_path / "new").labels.tolist() == [8] * 5
 
@@ -91,7 +91,7 @@ def test_unknown_classes_and_unreadable_images_are_named(run, digits, tmp_path):
     with pytest.raises(InputError, match=r"broken\.png"):
         evaluate(run, tmp_path / "new")
     assert len(evaluate(run, tmp_path / "new", {"skip-unreadable": True}).labels) == 10
-    with pytest.raises(InputError, match="takes image-column"):
+    with pytest.raises(InputError, match="takes image-fit, image-column"):
         evaluate(run, tmp_path / "new", {"seed": 1})
 
 
@@ -100,6 +100,7 @@ def test_a_run_on_devices_needs_a_dataset(run):
     with pytest.raises(InputError, match="--dataset"):
         evaluate(run)
     assert len(evaluate(run, "digits").labels) == 1797
+    assert "cannot be left out" in evaluate(run, "digits").notes[-1]
 
 
 def test_command_keeps_class_names_as_text(run, digits, tmp_path):

@@ -51,7 +51,7 @@ def test_the_only_accent_may_lie_megabytes_into_the_file(word, encoding, rows_af
 
 
 def test_a_code_page_replaces_only_an_estimate():
-    assert decode("犬,猫".encode("shift_jis"), "shift_jis") == ("犬,猫", "shift_jis")
+    assert decode("犬,猫".encode("shift_jis"), "shift_jis") == ("犬,猫", "shift_jis", 1)
     assert decode("犬,猫".encode(), "shift_jis").text == "犬,猫"
     assert not decode(table("кошка").encode("cp1251"), "utf-8").is_unicode
 

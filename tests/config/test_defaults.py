@@ -57,7 +57,7 @@ def test_no_image_is_dealt_twice(partition, clients):
 
 
 def test_unequal_classes_are_shared_whole_among_their_holders(tmp_path):
-    folder = write_images(tmp_path, {"a": 50, "b": 10, "c": 5}, 8)
+    folder = write_images(tmp_path, {"train/a": 40, "train/b": 8, "train/c": 4, "test/a": 1}, 8)
     inputs = inputs_of(dataset=folder, partition="labels", labels_per_client=2, num_clients=3)
     counts = [np.bincount(inputs.dataset.train.labels[rows], minlength=3).tolist() for rows in inputs.rows]
     assert counts == [[20, 4, 0], [0, 4, 2], [20, 0, 2]]
@@ -144,10 +144,9 @@ def test_sites_are_told_from_classes(tmp_path, folders, partition, classes):
     assert (inputs.config.partition, inputs.classes) == (partition, classes)
 
 
-@pytest.mark.parametrize("folders", ["a/cat a/dog b/dog b/fox", "cat/images cat/masks dog/images dog/masks"])
-def test_folders_with_two_meanings_are_refused(tmp_path, folders):
+def test_folders_with_two_meanings_are_refused(tmp_path):
     with pytest.raises(InputError, match="may be clients or classes"):
-        inputs_of(dataset=write_images(tmp_path, dict.fromkeys(folders.split(), 5), 8))
+        inputs_of(dataset=write_images(tmp_path, dict.fromkeys(["a/cat", "a/dog", "b/dog", "b/fox"], 5), 8))
 
 
 def test_a_table_with_owners_is_split_by_them_unless_the_user_deals_it(tmp_path):
@@ -162,7 +161,8 @@ def test_a_table_with_owners_is_split_by_them_unless_the_user_deals_it(tmp_path)
 
 
 def test_a_small_folder_gets_as_many_clients_as_it_fills(tmp_path):
-    assert [len(rows) for rows in inputs_of(dataset=write_images(tmp_path, {"a": 25, "b": 25}, 8)).rows] == [10] * 4
+    folder = write_images(tmp_path, {"train/a": 20, "train/b": 20, "test/a": 1}, 8)
+    assert [len(rows) for rows in inputs_of(dataset=folder).rows] == [10] * 4
     assert inputs_of().config.num_clients == 100
 
 

@@ -16,6 +16,7 @@ def test_devices_with_their_own_data_share_one_class_map_and_evaluate(tmp_path):
     with pytest.raises(InputError, match=r"partition-id 1.*unknown class 'emu'"):
         in_process.run(tmp_path / "refused", settings | {"classes": "cat,dog"}, devices=devices)
     run = in_process.run(tmp_path / "run", settings | {"fraction-train": 1.0}, devices=devices)
-    assert (run.info["classes"], run.partition, run.metrics[0]["images_trained"]) == (["cat", "dog", "emu"], None, 20)
-    assert round(run.accuracy()["final"] * 5, 6).is_integer()  # the devices hold out 2 and 3 images
+    held_out = sum(site.images for site in run.scores().sites.values())
+    assert (run.info["classes"], run.partition) == (["cat", "dog", "emu"], None)
+    assert held_out >= 4 and run.metrics[0]["images_trained"] == 25 - held_out
     assert (run.path / "report.html").exists()

@@ -174,7 +174,7 @@ def test_its_command_runs_on_devices_that_choose_the_best_model_on_their_own_ima
         done = fedflower(*shlex.split(answered[1].command)[1:], "--out", tmp_path / "run", env=fleet.env)
     assert done.returncode == 0, done.stderr
     run = load_run(tmp_path / "run")
-    curve = run.curve("validation_balanced_accuracy")
+    curve = run.curve("validation_capped_balanced_accuracy")
     assert run.best_round == max(curve, key=curve.get) and (run.path / "best.safetensors").is_file()
     assert run.curve("balanced_accuracy")[run.best_round] > 0.6
     assert len(json.loads((run.path / "scores.json").read_text())["best"]["sites"]) == 3

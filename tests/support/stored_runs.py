@@ -46,6 +46,7 @@ def write_run(folder: Path, kept: Mapping[int, Sequence[int]] | None = None, **s
     info = {
         "format_version": FORMAT_VERSION,
         "status": "finished",
+        "simulated": True,
         "classes": dataset.classes,
         "normalization": {"mean": [0.5] * 3, "std": [0.5] * 3},
         "image_size": dataset.image_size,
