@@ -12,7 +12,9 @@ from fedflower.runs.trained_images import is_among, trained_images
 
 def check_test_images(config: Config, dataset: Dataset) -> None:
     folder = run_folder_of(Path(config.init_weights).expanduser().resolve()) if provenance_of(config) else None
-    if not folder or not dataset.test or (hashes := trained_images(earlier := load_run(folder))) is None:
+    if not (folder and (folder / "config.toml").exists() and dataset.test):
+        return
+    if (hashes := trained_images(earlier := load_run(folder))) is None:
         return
     test = dataset.test
     if earlier.config.keeps_first_rules and not config.keeps_first_rules:

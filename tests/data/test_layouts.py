@@ -3,17 +3,10 @@
 import pytest
 
 from fedflower.base.errors import InputError
-from fedflower.config import Config
 from fedflower.data.class_names import class_key, refuse_near_misses
-from fedflower.data.owners import with_partition
-from tests.support.data_sets import by_shade, contents, load, owners_by_shade, write_images
+from tests.support.data_sets import by_shade, contents, load, load_unaided, owners_by_shade, write_images
 
 COMPANION = "a mask or another companion of a picture"
-
-
-def load_unaided(root, **keys):
-    config = with_partition(Config.parse({"dataset": str(root), "test-share": 0, **keys}))
-    return load(root, **keys | {"partition": config.partition})
 
 
 def at_two_sites(north, south):

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from fedflower.base.errors import InputError
-from tests.data.test_layouts import load_unaided
-from tests.support.data_sets import contents, load, owners_by_shade, shades, write_images, write_parquet
+from tests.support.data_sets import contents, load, load_unaided, owners_by_shade, shades, write_images, write_parquet
 
 PETS = {0: "cat", 1: "dog", 2: "fox", 3: "cat"}
 

@@ -93,7 +93,7 @@ def test_after_an_edit_a_sweep_and_a_resume_say_that_the_code_changed(tmp_path):
 def test_users_run_the_contract_on_their_own_class():
     done = fedflower("check", "--set", "aggregator=midhinge:Midhinge", cwd=ROOT / "examples")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("ok ") == 13
+    assert done.stdout.count("ok  ") == 13
 
 
 @pytest.mark.slow

@@ -50,7 +50,9 @@ def outcomes(flower, tmp_path_factory):
         "weight-decay": 0.05,
         "report": False,
     }
-    uneven = write_images(folder / "owners", {"none/cat": 0, "one/dog": 1, "seven/cat": 4, "seven/dog": 5}, 8)
+    uneven = write_images(
+        folder / "owners", {"none/cat": 0, "one/dog": 1, "seven/cat": 3, "seven/dog": 4, "test/dog": 1}, 8
+    )
     queue = HOSTED | {
         "reference-fedavg": reference,
         "reference-gossip": reference | {"strategy": "gossip"},

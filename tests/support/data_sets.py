@@ -8,6 +8,7 @@ from PIL import Image
 
 from fedflower.config import Config
 from fedflower.data import load_dataset
+from fedflower.data.owners import with_partition
 
 
 def load(dataset, **keys):
@@ -16,6 +17,12 @@ def load(dataset, **keys):
     assert loaded.reading.rows == len(loaded.train) + len(loaded.test or ()) + len(loaded.skipped)
     assert sum(loaded.reading.left_out.values()) == len(loaded.skipped)
     return loaded
+
+
+def load_unaided(root, **keys):
+    """As a run reads it that names no partition."""
+    config = with_partition(Config.parse({"dataset": str(root), "test-share": 0, **keys}))
+    return load(root, **keys | {"partition": config.partition})
 
 
 def png(shade, size=(8, 8)):
