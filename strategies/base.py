@@ -46,6 +46,8 @@ class RoundStrategy(FlowerStrategy, Part):
     """No model leaves its client, so each client's is scored by itself."""
     pools_data: ClassVar[bool] = False
     """One client trains on the images of all."""
+    closed_form: ClassVar[bool] = False
+    """No client takes a step. The loop's `head_start` gives the model."""
     stores_each_client: ClassVar[bool] = False
     """`combine` writes the clients' models to the store. Otherwise the loop stores the model that it returns."""
     stores_itself: ClassVar[bool] = False

@@ -105,5 +105,11 @@ class Fleet:
         """Hook: how much of what `attach` adds counts as the client's download."""
         return 0
 
+    def heard_from(self, client: int) -> None:
+        """Hook: a client has answered a message of any kind."""
+
+    def delivered(self, client: int) -> None:
+        """Hook: the bytes of a message to this client have been counted."""
+
     def accept(self, server_round: int, client: int, model: Model, content: RecordDict, slot: int) -> None:
         """Hook: a client's trained model has passed its checks and will count."""

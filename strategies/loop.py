@@ -4,7 +4,7 @@ ask (optional) -> select -> send -> train -> receive -> combine -> evaluate -> R
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from types import MappingProxyType
@@ -25,7 +25,7 @@ from .snapshots import Snapshots
 from .transport.choco import ChangeRelay
 from .transport.exchange import Exchange
 from .transport.mailbox import decoded
-from .transport.messages import Encoded, starting_model
+from .transport.messages import Encoded, pack_own_models, starting_model
 from .transport.traffic import TrafficMeter
 from .transport.windowed_grid import LazyMessages, WindowedGrid
 
@@ -40,6 +40,8 @@ class Loop:
     """The arrays of a message to a client: the model, and the strategy's further parts."""
     arrays: ArrayRecord
     """The model that is evaluated."""
+    head_start: Callable[[], tuple[Model, Replies]] | None = None
+    """Where the app sets it, it opens round 1, and gives a better first model and who helped to make it."""
 
     def __init__(
         self,
@@ -81,7 +83,8 @@ class Loop:
             model, extra = from_record(arrays), {name: float(x) for name, x in strategy.extra_metrics.items()}
             for array in model.values():
                 array.flags.writeable = False
-            phases = tuple(self._questions), self._training.outcome(), self._evaluation.outcome()
+            training = self._helpers if strategy.closed_form else self._training.outcome()
+            phases = tuple(self._questions), training, self._evaluation.outcome()
             yield RoundResult(number, model, *phases, MappingProxyType(extra), self._meter.traffic())
 
     def send_models(self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid) -> Iterable[Message]:
@@ -95,7 +98,12 @@ class Loop:
         self.store.server_round, strategy.extra_metrics = number, {}
         self.fleet.refresh(grid)
 
-        self._training = self._exchange(strategy.select(number))
+        if strategy.closed_form:
+            self.fleet.round_begins(number, strategy.select(number))
+        if number == 1 and self.head_start:
+            model, self._helpers = self.head_start()
+            self._begin(to_record(model))
+        self._training = self._exchange(() if strategy.closed_form else strategy.select(number))
         self.fleet.round_begins(number, self._training.asked)
         config = ConfigRecord({**config, "chained": True}) if strategy.sequential else config
         self._unsent = self._training.messages(MessageType.TRAIN, config, partial(strategy.payload, number))
@@ -138,13 +146,26 @@ class Loop:
         return self._evaluation.scores(replies)
 
     def ask(self, clients: Iterable[int], question: str) -> dict[int, dict[str, Any]]:
-        exchange, config = self._exchange(dict.fromkeys(clients)), ConfigRecord({**self._config, "question": question})
         self.fleet.question_begins(question)
-        messages = exchange.messages(MessageType.EVALUATE, config, partial(self.strategy.payload, self._number))
-        answers = exchange.answers(self._grid.send_and_receive(LazyMessages(messages), timeout=self._timeout))
-        exchange.check_quorum()
-        self._questions.append(exchange.outcome())
-        return answers
+        return dict(self._answers(clients, question, partial(self.strategy.payload, self._number)))
+
+    def ask_before_training(
+        self,
+        clients: Iterable[int],
+        question: str,
+        records: Mapping[str, ArrayRecord] | None,
+        take: Callable[[int, dict[str, Any]], None],
+    ) -> Replies:
+        """For `head_start`. Any `records` go with the first model, and each answer is handed to `take` as it comes."""
+
+        def payload(batch: list[int]) -> RecordDict:
+            if records is None:
+                return RecordDict()
+            return RecordDict({**pack_own_models(batch, self.store, self.fleet.shares_disk), **records})
+
+        for client, answer in self._answers(clients, question, payload, is_servers=True):
+            take(client, answer)
+        return self._questions[-1]
 
     def aggregate(self, replies: Iterable[Weighted]) -> Model | None:
         self._unused_keys.discard("aggregator")
@@ -164,6 +185,18 @@ class Loop:
     @property
     def reply_layout(self) -> Layout:
         return self.layout if self.strategy.client_turn.sends_parts else self.layout.without_parts()
+
+    def _answers(
+        self,
+        clients: Iterable[int],
+        question: str,
+        payload: Callable[[list[int]], RecordDict],
+        is_servers: bool = False,
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        exchange, config = self._exchange(dict.fromkeys(clients)), ConfigRecord({**self._config, "question": question})
+        messages = LazyMessages(exchange.messages(MessageType.EVALUATE, config, payload, is_servers))
+        yield from exchange.answers(self._grid.send_and_receive(messages, timeout=self._timeout))
+        self._questions.append(exchange.outcome())
 
     def _begin(self, arrays: ArrayRecord) -> None:
         model = from_record(arrays)

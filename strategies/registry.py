@@ -27,6 +27,7 @@ from .part import Part, Structure, for_run
 from .pfedla import PFedLA
 from .private_fedavg import PrivateFedAvg
 from .push_sum import PushSum
+from .ridge import Ridge
 from .scaffold import Scaffold
 from .server_optimizers import SERVER_OPTIMIZERS, ServerOptimizer
 from .traits import Setup
@@ -37,7 +38,7 @@ from .turn import Turn
 
 STRATEGIES: dict[str, type[RoundStrategy]] = {
     kind.name: kind
-    for kind in (FedAvg, Gossip, CyclicTransfer, PFedLA, Scaffold, GradientTracking, PushSum, Alone, Pooled)
+    for kind in (FedAvg, Gossip, CyclicTransfer, PFedLA, Scaffold, GradientTracking, PushSum, Ridge, Alone, Pooled)
 }
 
 AnyPart = TypeVar("AnyPart", bound=Part)

@@ -16,7 +16,7 @@ from fedflower.config import Scalar
 from fedflower.data.batches import to_tensor
 from fedflower.data.decode import read_image
 from fedflower.data.files import IMAGE_SUFFIXES, list_folder
-from fedflower.models.stored import load_model, preprocessor
+from fedflower.models.stored import load_model, novelty_of, preprocessor
 from fedflower.runs.reader import Run
 from fedflower.runs.tally import Tally
 from fedflower.training.device import scoring_device, set_up_gpu
@@ -84,6 +84,8 @@ class Prediction:
     file: Path
     probabilities: dict[str, float]
     error: str | None = None
+    unknown: bool | None = None
+    """Whether it is like none of the training images. It is None where the run cannot tell."""
 
     @property
     def label(self) -> str | None:
@@ -161,7 +163,9 @@ def predict(
     files = _image_files([images] if isinstance(images, str | Path) else images)
     set_up_gpu(run.config)
     device, classes = scoring_device(run.config), run.info["classes"]
-    model, preprocess = load_model(run, best=best).to(device), preprocessor(run)
+    model, preprocess = load_model(run, best=best), preprocessor(run)
+    novelty, head = novelty_of(run, model, best) or (None, None)
+    model.to(device)
     scaling = run.config.replace(pixel_range=pixel_range).pixel_range if pixel_range else scaling_of(run)
     found: dict[Path, Prediction] = {}
     for start in range(0, len(files), _FILES_AT_ONCE):
@@ -174,10 +178,14 @@ def predict(
                     raise
                 found[file] = Prediction(file, {}, str(error))
         if pixels:
-            logits = _finite(run, model(preprocess.test(to_tensor(np.stack(list(pixels.values())), device))))
-            likeliest = logits.softmax(1).topk(min(top, len(classes)))
-            for file, shares, indices in zip(pixels, *(part.tolist() for part in likeliest), strict=True):
-                found[file] = Prediction(file, {classes[i]: share for i, share in zip(indices, shares, strict=True)})
+            batch = preprocess.test(to_tensor(np.stack(list(pixels.values())), device))
+            features, logits = head.features_and_logits(model, batch) if head else (batch, model(batch))
+            marks = novelty.marks(features.cpu().numpy()).tolist() if novelty else [None] * len(pixels)
+            shares, indices = (part.tolist() for part in _finite(run, logits).softmax(1).topk(min(top, len(classes))))
+            for file, own, places, mark in zip(pixels, shares, indices, marks, strict=True):
+                found[file] = Prediction(
+                    file, {classes[at]: share for at, share in zip(places, own, strict=True)}, None, mark
+                )
     return [found[file] for file in files]
 
 

@@ -16,11 +16,10 @@ if TYPE_CHECKING:
     from fedflower.runs.reader import Run
 
 _LISTED_CLASSES = 40
-_HOW_TO_FIT = {
-    "pad": "Scale each photo to fit that square, and centre it on the grey 128/255",
-    "stretch": "Stretch each photo to that square",
-    "crop": "Scale each photo to cover that square, and crop it about its centre",
-}
+_NO_MARK = (
+    "This run cannot tell a photo of some other kind, and gives it one of its classes too. A run without privacy can, "
+    "under strategy = ridge, or with validation-share on the server's own images."
+)
 
 
 def evaluate(
@@ -75,6 +74,7 @@ def predict(
 ) -> None:
     """Classify images with a run's model.
 
+    A photo that is like none of the training images is marked, where the run can tell.
     An unreadable image is named, the others are still classified, and the exit status is 2.
 
     \b
@@ -87,7 +87,7 @@ def predict(
 
     predictions = inference.predict(run, images, top, skip_unreadable=True, pixel_range=pixel_range, best=best)
     if as_json:
-        fields = ("label", "probabilities", "error")
+        fields = ("label", "probabilities", "unknown", "error")
         lines = [{"file": str(one.file), **{name: getattr(one, name) for name in fields}} for one in predictions]
         print(json.dumps(lines, indent=2))
     for prediction in predictions:
@@ -95,7 +95,10 @@ def predict(
             print(printable(f"Error: {prediction.error}"), file=sys.stderr)
         elif not as_json:
             likeliest = ", ".join(f"{name} ({share:.1%})" for name, share in prediction.probabilities.items())
-            print(printable(f"{prediction.file}: {likeliest}"))
+            mark = "none of these, though nearest to " * bool(prediction.unknown)
+            print(printable(f"{prediction.file}: {mark}{likeliest}"))
+    if not as_json and any(one.unknown is None and not one.error for one in predictions):
+        print(f"Note: {_NO_MARK}", file=sys.stderr)
     if any(prediction.error for prediction in predictions):
         raise typer.Exit(2)
 
@@ -108,7 +111,7 @@ def export(
 ) -> None:
     """Write a run's model for use without fedflower or PyTorch.
 
-    It takes N x 3 x H x W floats in 0..1, normalizes them itself, and returns a logit per class.
+    It takes N x 3 x H x W floats in 0..1, fits and normalizes them itself, and returns logits and probabilities.
 
     \b
     Example:
@@ -121,9 +124,7 @@ def export(
     from fedflower.analysis.onnx_export import export_onnx
 
     export_onnx(run, out, best)
-    side = run.info["image_size"]
-    print(f"Wrote {out}. It takes N x 3 x {side} x {side} RGB floats in 0..1, and its metadata lists the classes.")
-    print(f"{_HOW_TO_FIT[run.config.image_fit]}, as the run did.")
+    print(f"Wrote {out}. It takes N x 3 x H x W RGB floats in 0..1 of any size, and its metadata lists the classes.")
 
 
 def _open_run(folder: Path) -> "Run":

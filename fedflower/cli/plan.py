@@ -50,6 +50,9 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
         f"{in_bytes(traffic * rounds)} in all" + (", before compression" if experiment.is_compressed else ""),
         "Time": f"about {in_time(seconds / rounds)} a round, {in_time(seconds)} for {counted(rounds, 'round')}",
     }
+    if experiment.sums_bytes:
+        sums = f"{in_bytes(experiment.sums_bytes)} of sums from each client, and as much back, once"
+        rows["Traffic"] = sums if loaded.is_ridge else f"{rows['Traffic']}; {sums}"
     rows |= _on_the_links(experiment) | _privacy(experiment)
     print("\n".join(f"{name:<9}{text}" for name, text in rows.items()))
     print(f"Partition {loaded.partition}: {describe_split(inputs.rows)}.", *experiment.choices, sep="\n")

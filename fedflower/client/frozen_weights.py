@@ -1,6 +1,7 @@
 """A node's copy of the weights that never train. A device keeps them by their checksum."""
 
 from flwr.app import RecordDict, UserConfig
+from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from fedflower.client.causes import TellableError, is_simulated
@@ -9,6 +10,11 @@ from fedflower.protocol.messages import FROZEN
 from fedflower.runs.atomic import write_bytes
 from fedflower.strategies import Model, from_record
 from fedflower.strategies.arrays import checksum
+
+
+def kept_checksums(node_config: UserConfig) -> tuple[str, ...]:
+    files = state_folder(node_config).glob("frozen-*.safetensors")
+    return tuple(sorted(file.stem.removeprefix("frozen-") for file in files))
 
 
 def frozen_weights(expected: str, content: RecordDict, node_config: UserConfig) -> Model:
@@ -23,7 +29,12 @@ def frozen_weights(expected: str, content: RecordDict, node_config: UserConfig) 
     elif FROZEN in content.config_records and is_simulated():
         arrays = load_file(str(content.config_records[FROZEN]["path"]))
     else:
-        arrays = load_file(kept) if kept.is_file() else {}
+        try:
+            arrays = load_file(kept)
+        except (OSError, SafetensorError):
+            arrays = {}
     if checksum(arrays) != expected:
+        if not is_simulated():
+            kept.unlink(missing_ok=True)
         raise TellableError("it lacks the frozen weights, which its next message will bring")
     return arrays

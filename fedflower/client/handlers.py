@@ -16,10 +16,12 @@ from fedflower.base.errors import InputError
 from fedflower.client.causes import cause_of, is_simulated
 from fedflower.client.deadline import DeadlineExceeded, deadline
 from fedflower.client.loaded_run import LoadedRun
+from fedflower.client.ridge_answers import RidgeAnswers
 from fedflower.client.visit import StorageError, Visit
 from fedflower.experiment.cohort_trial import choose_cohort
 from fedflower.experiment.worker import Task
 from fedflower.protocol.messages import HAS_STATE, TASK, TEST_TALLY, VALIDATION_TALLY, Job
+from fedflower.protocol.ridge import QUESTIONS
 from fedflower.strategies import Layout, Model, ReplyWriter, clients_of, defect, from_record, starting_model
 from fedflower.training.device import free_memory, has_lost_its_gpu
 from fedflower.training.scoring import classify, tally
@@ -85,11 +87,13 @@ class Client:
         question = str(content.config_records["config"]["question"])
         for slot in range(len(clients_of(content))):
             with self._sparing_the_others(reply, [slot]), deadline(job.config.client_timeout):
-                if job.config.dp_level != "none":
+                visit, config = Visit(self._load(job, content), content, slot, self.node_config), job.config
+                if config.dp_level != "none" and not (
+                    config.is_ridge and config.dp_level == "image" and question in QUESTIONS
+                ):
                     raise InputError("In a private run, a client answers no question.")
-                reply.add_answer(
-                    slot, Visit(self._load(job, content), content, slot, self.node_config).answer(question)
-                )
+                is_ridges = config.fits_ridge and question in QUESTIONS
+                reply.add_answer(slot, (RidgeAnswers(visit) if is_ridges else visit).answer(question))
         return reply.content
 
     def evaluate(self, content: RecordDict) -> RecordDict:
@@ -134,7 +138,8 @@ class Client:
         for slot in slots:
             with self._sparing_the_others(reply, [slot], Exception):
                 visit = Visit(run, content, slot, self.node_config, mixed.get(slot, handed_on))
-                visit.pay_for(task := visit.task())
+                task = visit.task()
+                visit.turn.metrics |= visit.pay(len(task.rows))
                 tasks[visit] = task
         return tasks
 

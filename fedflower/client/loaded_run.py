@@ -17,14 +17,16 @@ from fedflower.client.resident_models import ResidentModels
 from fedflower.data import Dataset, cache, load_dataset, relabel
 from fedflower.experiment.worker import Worker, structure_of
 from fedflower.models.architectures import Architecture
-from fedflower.models.network import Network
 from fedflower.protocol.messages import Job
+from fedflower.ridge.solving import Solver
 from fedflower.strategies import Model, Parts, Turn
 from fedflower.strategies.aggregators import Mean
 from fedflower.strategies.codecs import NoCompression
 from fedflower.strategies.mixing import SumCache
 from fedflower.strategies.transport.messages import has_neighbours, received_models
 from fedflower.training.device import room_for_models, set_up_process, training_device
+from fedflower.training.features import Features
+from fedflower.training.trainer import network_for
 
 
 class LoadedRun:
@@ -47,7 +49,7 @@ class LoadedRun:
             self.fingerprint, rows = dataset.fingerprint, Rows(np.arange(len(dataset.train)), np.arange(0))
         self.own_rows, self.own_validation_rows = rows.train, rows.validation
         architecture = Architecture.of(config.replace(input_size=job.input_size), len(job.classes), job.image_size)
-        network = Network(architecture.build(), architecture, job.fast_path, training_device(config), config.precision)
+        network = network_for(config, architecture.build(), architecture, job.fast_path, training_device(config))
         self.worker = Worker(config, network, dataset, job.mean, job.std, job.traits, has_own_data, rows.test)
         if job.frozen_checksum:
             network.load_frozen(frozen_weights(job.frozen_checksum, content, node_config))
@@ -56,6 +58,12 @@ class LoadedRun:
         # A strategy that works at the server alone need not be installed on the nodes.
         self.turn = self.parts.turn if job.has_own_turn else Turn
         self.sums: SumCache = {}
+        self.decomposed: dict[str, Solver] = {}
+
+    @cached_property
+    def first_features(self) -> Features:
+        """The features for a head start, where the backbone trains afterwards."""
+        return self.worker.features_of_the_backbone()
 
     def mixed_on_the_gpu(self, content: RecordDict, slots: Sequence[int]) -> dict[int, Model]:
         """What a cohort's gossip clients receive, by slot. It is empty where each has to mix for itself."""

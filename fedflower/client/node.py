@@ -8,6 +8,7 @@ import fedflower
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.client.causes import TellableError, cause_of, is_simulated
 from fedflower.client.device_budget import NODE_KEYS, DeviceBudget
+from fedflower.client.frozen_weights import kept_checksums
 from fedflower.client.own_images import own_images, told_notes
 from fedflower.client.state import close_state, state_folder
 from fedflower.client.warm import IDLE_KEY, idle_seconds
@@ -38,6 +39,7 @@ def describe(node_config: UserConfig, query: NodeQuery) -> NodeReport:
         if budget := device_budget(node_config):
             close_state(node_config)
             budget.check_run(config)
+            report.frozen_checksums = kept_checksums(node_config)
         if node_config.get("dataset"):
             _describe_own_images(report, node_config, config, query, budget)
         elif config.dataset == DEVICE_DATA:

@@ -12,7 +12,7 @@ from fedflower.base import owner_only
 
 _KEY_FILE, _KEY_BYTES = "fingerprint-key", 32
 # The folder may be one that holds other things too.
-_OURS = re.compile(rf"[0-9a-f]{{32}}|({_KEY_FILE}|privacy-spent)(\.json|\.lock)?")
+_OURS = re.compile(rf"[0-9a-f]{{32}}|frozen-\w+\.safetensors|({_KEY_FILE}|privacy-spent)(\.json|\.lock)?")
 
 
 def state_folder(node_config: UserConfig, run_id: str = "") -> Path:

@@ -15,7 +15,7 @@ from fedflower.client.causes import TellableError
 from fedflower.client.loaded_run import LoadedRun
 from fedflower.client.state import state_folder
 from fedflower.experiment.worker import Task, Trained
-from fedflower.privacy import accounting
+from fedflower.privacy.accounting import Release
 from fedflower.protocol.messages import COUNT, NOISE, STATE, TASK, TURNS_PAID
 from fedflower.runs.client_states import ClientStates
 from fedflower.strategies import Model, clients_of, from_record, part_of, slot_key, to_record, with_part
@@ -65,19 +65,24 @@ class Visit:
 
     def task(self) -> Task:
         self._open(state := self._load_state())
-        self._start, rows = self.run.job.layout.conform(self.turn.start()), self._rows
-        rule_state = with_part(with_part(state, _TURN, {}), _MAILBOX, {})
-        noise, count = cast(float, self._instructions.get(NOISE, 0.0)), cast(int, self._instructions.get(COUNT, 0))
-        return Task(self.client, self.server_round, rows, self._start, rule_state, self.turn.correction(), noise, count)
+        self._start = self.run.job.layout.conform(self.turn.start())
+        rule_state, correction = with_part(with_part(state, _TURN, {}), _MAILBOX, {}), self.turn.correction()
+        return Task(self.client, self.server_round, self.rows, self._start, rule_state, correction, *self.private_terms)
 
-    def pay_for(self, task: Task) -> None:
+    @property
+    def private_terms(self) -> tuple[float, int]:
+        """The noise multiplier, and the noised count."""
+        return cast(float, self._instructions.get(NOISE, 0.0)), cast(int, self._instructions.get(COUNT, 0))
+
+    def pay(self, images: int) -> dict[str, float]:
         """A device enters a private turn in its own books before it trains, so that a repeated message counts too."""
-        job, budget = self.run.job, self.run.budget
-        if job.count_epsilon and not task.count:
+        job, budget, (noise_multiplier, count) = self.run.job, self.run.budget, self.private_terms
+        if job.count_epsilon and not count:
             raise budget.refusal() if budget and budget.epsilon else TellableError("the server lacks its noised count")
-        if budget and job.config.dp_level == "image":
-            turn = accounting.Release.of_images(job.config, task.count or len(task.rows), task.noise_multiplier)
-            self.turn.metrics[TURNS_PAID] = budget.pay(job.config, job.run_id, self.client, turn)
+        if not (budget and job.config.dp_level == "image"):
+            return {}
+        release = Release.of_images(job.config, count or images, noise_multiplier)
+        return {TURNS_PAID: budget.pay(job.config, job.run_id, self.client, release)}
 
     def finish(self, trained: Trained, reply: RecordDict) -> Model | Encoded:
         """Stores the client's state, and returns what it sends."""
@@ -99,14 +104,20 @@ class Visit:
         run = self.run
         self._mailbox = run.parts.mailbox(self.content, self.slot, part_of(state, _MAILBOX))
         self._mailbox.cache, self._mailbox.handed_on = run.sums, self._handed_on
-        loss_of = partial(run.worker.loss_of, self.client, self._rows)
+        loss_of = partial(run.worker.loss_of, self.client, self.rows)
         self.turn = run.turn(self._mailbox, part_of(state, _TURN), run.job.config, run.structure, loss_of)
 
     @property
-    def _rows(self) -> np.ndarray:
+    def rows(self) -> np.ndarray:
         if "rows" in self._instructions:
             return np.frombuffer(cast(bytes, self._instructions["rows"]), "<i8")
         return self.run.own_rows
+
+    @property
+    def validation_rows(self) -> np.ndarray:
+        if "validation-rows" in self._instructions:
+            return np.frombuffer(cast(bytes, self._instructions["validation-rows"]), "<i8")
+        return self.run.own_validation_rows
 
     def _load_state(self) -> Model:
         if self._state_travels:

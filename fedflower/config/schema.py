@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from fedflower.strategies import Traits
 
 _PARTS = keys_where(lambda key: key.plugin == "class" and key.names)
+RIDGE = "ridge"
+STEP_KEYS = keys_where(lambda key: key.owner in ("training", "optimizer") and key.name not in ("loss", "train-only"))
 _AUTOMATIC = keys_where(lambda key: key.is_automatic)
 
 
@@ -62,7 +64,8 @@ class Config(AllKeys):
     def unread_keys(self, traits: "Traits | None" = None) -> list[str]:
         """The keys that have no effect on this run. A stored run brings its own `traits`."""
         traits = traits or self.traits
-        return [name for name, key in KEYS.items() if not (key.read.holds(self, traits) or traits.reads(key))]
+        unread = {name for name, key in KEYS.items() if not (key.read.holds(self, traits) or traits.reads(key))}
+        return [name for name in KEYS if name in unread or (self.is_ridge and name in STEP_KEYS)]
 
     def deciding_settings(self, traits: "Traits | None" = None) -> dict[str, Scalar]:
         """The settings that decide the result. Two configs that share them are the same run."""
@@ -77,6 +80,14 @@ class Config(AllKeys):
             clients = max(self.num_clients, self.clients_per_round)  # `auto` may not have counted them yet
             values["clients-per-round"] = sample_size(clients, self.fraction_train, self.clients_per_round)
         return values
+
+    @property
+    def is_ridge(self) -> bool:
+        return self.strategy == RIDGE
+
+    @property
+    def fits_ridge(self) -> bool:
+        return self.is_ridge or self.head_start == RIDGE
 
     @property
     def kept_rounds(self) -> list[int]:

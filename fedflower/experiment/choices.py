@@ -1,6 +1,7 @@
 """Settles the keys that are left at `auto`, from the data, the first weights and the method."""
 
 from fedflower.base.errors import InputError
+from fedflower.base.text import counted
 from fedflower.config import DEVICE_DATA, Config, parse_ranges
 from fedflower.config.automatic import BATCHNORM_RATES, fine_tunes
 from fedflower.data import load_dataset
@@ -13,6 +14,8 @@ _LEAST_IMAGES_PER_CLIENT = 10
 
 def settle(config: Config) -> Config:
     """The config with a value for each `auto` that the run reads. Settling it again changes nothing."""
+    if config.is_ridge:
+        config = config.replace(num_server_rounds=1, train_only=config.changes().get("train-only", "head"))
     if config.dataset != DEVICE_DATA and (config.is_auto("partition") or config.is_auto("num-clients")):
         reading = with_partition(as_the_model_sees(config))
         config = config.replace(partition=reading.partition, num_clients=_clients(reading))
@@ -46,6 +49,8 @@ def describe_round(config: Config, active: int) -> list[str]:
     is_drawn = config.dp_level == "client" and active < clients
     who = f"{'On average, ' * is_drawn}{active:,} of {clients:,}" if active < clients else f"All {clients:,}"
     sentence = f"{who} clients train in each round" if clients > 1 else "The only client trains in each round"
+    if config.is_ridge:
+        return [f"The head is fitted in closed form, from the sums of {counted(clients, 'client')}."]
     if traits.uses_graph and config.aggregator == "mean":
         sentence += ", and the graph weights their models"
     elif "weighting" not in config.unread_keys() and config.weighting == "examples":
@@ -59,10 +64,9 @@ def describe_training(config: Config, input_size: int, image_size: int) -> str:
     cached = f" (cached at {image_size})" if image_size != input_size else ""
     is_hidden = config.normalization == "dataset" and (config.dp_level != "none" or config.dataset == DEVICE_DATA)
     scaling = "half" if is_hidden else config.normalization
-    return (
-        f"The model sees {input_size} pixels{cached} with normalization = {scaling}, "
-        f"and learns with {config.optimizer} at learning-rate = {config.learning_rate:g}."
-    )
+    seen = f"The model sees {input_size} pixels{cached} with normalization = {scaling}"
+    steps = f", and learns with {config.optimizer} at learning-rate = {config.learning_rate:g}"
+    return f"{seen}{'' if config.is_ridge else steps}."
 
 
 def _clients(config: Config) -> int:

@@ -35,6 +35,11 @@ class Forecast:
         elif topology and server_round > 1:
             models = np.diff(topology.matrix(server_round).indptr)[clients]
             down = (models - 1) * up if experiment.is_compressed else models * whole
+        if server_round == 1 and experiment.sums_bytes and not self.config.traits.is_baseline:
+            down, up = down + 2 * whole + experiment.sums_bytes, up + experiment.sums_bytes
+        if self.config.is_ridge:
+            sizes = np.array([len(rows) for rows in experiment.inputs.training_rows])
+            return Transfers(clients, down - whole, up - whole, sizes)
         return Transfers(clients, down, up, self._images[clients])
 
     def timed_rounds(self) -> Iterator[dict[str, Any]]:

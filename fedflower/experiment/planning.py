@@ -147,6 +147,8 @@ def free_disk(folder: Path) -> int:
 class Speed:
     seconds_per_trained_image: float
     seconds_per_scored_image: float
+    seconds_per_feature: float = 0.0
+    """It is paid once for each image, where a frozen backbone's features are used."""
 
     @classmethod
     def trial(cls, experiment: Experiment) -> "Speed":
@@ -178,7 +180,11 @@ class Speed:
         trained = time.perf_counter()
         worker.score_test()
         images = config.local_epochs * len(rows) * len(tasks)
-        return cls((trained - began) / images, (time.perf_counter() - trained) / len(worker.test_rows))
+        scored = (time.perf_counter() - trained) / len(worker.test_rows)
+        per_feature = (
+            worker.features.seconds_per_image(inputs.dataset.train) if worker.features else scored * config.fits_ridge
+        )
+        return cls((trained - began) / images, scored, per_feature)
 
     def run_seconds(self, experiment: Experiment, placement: Placement) -> float:
         # The trial had a whole GPU, so workers that share one are not counted as faster.
@@ -203,4 +209,7 @@ class Speed:
         cohort = _given_cohort_size(experiment)
         per_round = _ROUND_LATENCY_SECONDS + min(active, cohort * math.ceil(active / cohort / workers)) * per_client
         scorers = 1 if placement.gpus else max(workers, machine.cores() // config.threads)  # the server uses all cores
-        return config.num_server_rounds * per_round + evaluations * scored * self.seconds_per_scored_image / scorers
+        once = (sizes.sum() + test + validation) * self.seconds_per_feature / workers
+        return (
+            once + config.num_server_rounds * per_round + evaluations * scored * self.seconds_per_scored_image / scorers
+        )

@@ -14,17 +14,19 @@ from fedflower.config import Config
 from fedflower.experiment.choices import describe_round, describe_training
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.worker import structure_of
+from fedflower.models.adapters import is_adapter
 from fedflower.models.architectures import BUILT_IN, Architecture
 from fedflower.models.network import Network, fast_path_agrees
 from fedflower.models.provenance import Provenance, Scaling
 from fedflower.models.weights import file_content, initial_model_and_notes
 from fedflower.privacy.refusals import check_settings
+from fedflower.ridge.sums import check_size, sums_bytes
 from fedflower.rules import LocalRule, rule_of
 from fedflower.strategies import Fleet, Layout, Model, Parts, RoundCost, RoundStrategy, Setup, build_strategy
 from fedflower.strategies.arrays import with_parts
 from fedflower.strategies.part import is_exact_on_fast_path
 from fedflower.training.optimizer import fresh_moments
-from fedflower.training.trainer import freeze_untrained, trains_batchnorm
+from fedflower.training.trainer import network_for, trains_batchnorm
 
 
 @dataclass(frozen=True)
@@ -67,18 +69,19 @@ class Experiment:
             state = {key: value.contiguous().clone() for key, value in module.state_dict().items()}
             # The fast path's layers cannot give a gradient per image.
             fast = config.fast_path and rule_is_exact and config.dp_level != "image"
-            fast = fast and (config.model in BUILT_IN or fast_path_agrees(module, architecture))
-        network = Network(module, architecture, fast, device, config.precision)
+            is_known = config.model in BUILT_IN  # their fast path passes the adapters by
+            fast = fast and (config.train_only != "lora" if is_known else fast_path_agrees(module, architecture))
+        network = network_for(config, module, architecture, fast, device)
         # Without dormant weights, the fast path is exact whatever a part does to the numbers.
         if not stored and structure_of(network).dormant and not all(parts_are_exact):
-            network = Network(architecture.with_state(state), architecture, False, device, config.precision)
-        freeze_untrained(config, network)
+            network = network_for(config, architecture.with_state(state), architecture, False, device)
         if stored[1].get("frozen_bytes") if stored else config.train_only != "all":
             network.hold_back_frozen()
         check_settings(config, trains_batchnorm(config, network), rule.private and rule.loss is LocalRule.loss)
         if config.batch_size == 1 and trains_batchnorm(config, network):
             raise InputError(f"batch-size = 1 cannot train the BatchNorm layers of {config.model}. Use at least 2.")
         rule.check(config, network)
+        _check_head_and_adapters(config, network)
         first_model = {name: array.copy() for name, array in network.arrays().items()}
         if config.traits.sequential and config.keep_optimizer:
             first_model |= {name: value.cpu().numpy() for name, value in fresh_moments(config, network.flat).items()}
@@ -150,6 +153,12 @@ class Experiment:
         return self.network.frozen_arrays()
 
     @property
+    def sums_bytes(self) -> int:
+        """What each client sends for a ridge head. It gets as much back, to calibrate that."""
+        head = self.network.linear_head if self.config.fits_ridge else None
+        return sums_bytes(head.width, len(self.classes)) if head else 0
+
+    @property
     def is_compressed(self) -> bool:
         return self._trial_strategy.loop.compressor is not None
 
@@ -170,3 +179,18 @@ class Experiment:
             return config.personalised == "on"
         has_local_statistics = config.batchnorm_statistics == "local" and bool(self.network.batchnorm_modules())
         return self.rule.personalises or config.traits.personalises or has_local_statistics
+
+
+def _check_head_and_adapters(config: Config, network: Network) -> None:
+    if config.train_only == "lora" and not any(is_adapter(segment.name) for segment in network.parameters):
+        raise InputError(f"model = {config.model} has no plain linear layer or convolution below its head to adapt.")
+    if not config.fits_ridge:
+        return
+    if config.traits.isolated:
+        raise InputError(f"Under strategy = {config.strategy} no client learns from another. Leave out head-start.")
+    if not network.linear_head:
+        raise InputError(
+            f"The logits of model = {config.model} are no linear function of its last layer's input, so that layer has "
+            "no closed form. Train it with strategy = fedavg and train-only = head."
+        )
+    check_size(network.linear_head.width, network.architecture.num_classes, config.model)

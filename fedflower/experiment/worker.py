@@ -22,6 +22,7 @@ from fedflower.rules import LocalRule, rule_of
 from fedflower.strategies import Model, Structure, Traits
 from fedflower.training.client_data import ClientData
 from fedflower.training.cohort import CohortTrainer, steps_of
+from fedflower.training.features import FeatureData, Features
 from fedflower.training.optimizer import fresh_moments
 from fedflower.training.private_trainer import PrivateTrainer
 from fedflower.training.scoring import fixed_sample, rows_like, score
@@ -76,6 +77,14 @@ class Worker:
         wants_cohorts = config.cohort_size > 1 and not why_one_at_a_time(config, network, traits or config.traits)
         self.cohort_size = config.cohort_size if wants_cohorts else 1
         """How many clients it trains as one batch."""
+        self._scaling = list(mean), list(std), config.precision
+        # A user's rule may look at the pixels, or change the backbone.
+        is_frozen = config.train_only == "head" and self._rule_class.is_built_in and network.linear_head
+        self.features = self.features_of_the_backbone() if is_frozen else None
+
+    def features_of_the_backbone(self) -> Features:
+        """They hold for as long as the network keeps its present weights below the head."""
+        return Features(self.network, self._preprocess, self._scaling)
 
     def train_cohort(self, tasks: Sequence[Task]) -> Iterator[Trained]:
         """The results come in the order of `tasks`. Use each before asking for the next."""
@@ -199,7 +208,7 @@ class Worker:
         if self.config.dp_level != "none":
             raise InputError("No noise protects a loss, so this method cannot run privately.")
         self.network.load(model)
-        return score(self.network, self._training_data(client, rows))[0] if len(rows) else 0.0
+        return score(self.network, self.data(self.training_split(client), rows))[0] if len(rows) else 0.0
 
     def score_test(self, threads: int = 1) -> tuple[float, float]:
         """Loss and accuracy of the weights that the network now holds."""
@@ -210,7 +219,9 @@ class Worker:
     def test_rows(self) -> np.ndarray:
         return fixed_sample(self._scored_rows, self.config.eval_samples)
 
-    def data(self, split: Split, rows: np.ndarray) -> ClientData:
+    def data(self, split: Split, rows: np.ndarray, is_augmented: bool = False) -> ClientData:
+        if self.features and not is_augmented:
+            return FeatureData(split, rows, self.features, self.network.device)
         return ClientData(split, rows, self._preprocess, self.network.architecture.input_size, self.network.device)
 
     def _personal_test_rows(self, task: Task, test: Split) -> np.ndarray:
@@ -228,14 +239,14 @@ class Worker:
         state = {name: self._on_device(array) for name, array in task.state.items()}
         return self._rule_class(self._trainer(task, state))
 
-    def _training_data(self, client: int, rows: np.ndarray) -> ClientData:
+    def training_split(self, client: int) -> Split:
         split = self.dataset.train
         if self.config.fault_of(client) == "wrong-labels":
             split = replace(split, labels=wrong_labels(split.labels, len(self.dataset.classes)))
-        return self.data(split, rows)
+        return split
 
     def _trainer(self, task: Task, state: dict[str, Tensor]) -> Trainer:
-        data = self._training_data(task.client, task.rows)
+        data = self.data(self.training_split(task.client), task.rows, self.config.augment != "none")
         arguments = self.config, self.network, data, task.client, task.server_round, state, self._sequential
         if self.config.dp_level == "image":
             return PrivateTrainer(*arguments, noise_multiplier=task.noise_multiplier, count=task.count)

@@ -8,7 +8,13 @@ from fedflower.base.plugins import is_plugin
 
 BUILT_IN = ("cnn", "resnet18-gn")
 # timm's default ViT-S has seen ImageNet-21k, which would favour it over the ResNet.
-TIMM_ALIASES = {"vit-small": "vit_small_patch16_224.augreg_in1k", "resnet50": "resnet50.a1_in1k"}
+TIMM_ALIASES = {
+    "vit-small": "vit_small_patch16_224.augreg_in1k",
+    "resnet50": "resnet50.a1_in1k",
+    "dinov2-small": "vit_small_patch14_dinov2.lvd142m",
+    "efficientnet-b0": "efficientnet_b0.ra_in1k",
+}
+ALIAS_SIZES = {"dinov2-small": 224}  # timm's 518 pixels cost seven times as much
 
 
 def timm_name(name: str) -> str | None:

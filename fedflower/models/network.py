@@ -4,14 +4,17 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedflower.models.adapters import Adapters, is_adapter, merged
 from fedflower.models.architectures import Architecture
 from fedflower.models.fast_path import replace_convolutions
+from fedflower.models.linear_head import LinearHead
 from fedflower.models.outputs import all_outputs
 from fedflower.models.resnet_trunk import ResNetTrunk
 from fedflower.models.tap_conv import TapConv
@@ -52,6 +55,7 @@ class Network:
         fast: bool,
         device: torch.device | str = "cpu",
         precision: str = "float32",
+        adapters: Adapters | None = None,
     ) -> None:
         self.architecture, self.fast, self.device = architecture, fast, torch.device(device)
         self.dtype = torch.float64 if precision == "float64" else torch.float32
@@ -59,11 +63,17 @@ class Network:
         calls = architecture.trace(module.to(self.dtype))
         self.head_names = architecture.heads(module, calls)
         self.head_name = self.head_names[-1]
-        if fast:
+        self.has_adapters = adapters is not None
+        if adapters:
+            adapters.add_to(module, calls, self.head_names)
+        elif fast:
             replace_convolutions(module, calls)
         self.module = module.to(self.device)
 
         parameters = dict(module.named_parameters())
+        if adapters:  # what trains must be one stretch of the flat vector
+            order = sorted(parameters, key=lambda name: (self._is_a_heads(name), is_adapter(name)))
+            parameters = {name: parameters[name] for name in order}
         persistent = module.state_dict().keys()
         buffers = {name: buffer for name, buffer in module.named_buffers() if name in persistent}
         statistics = {name: buffer for name, buffer in buffers.items() if buffer.is_floating_point()}
@@ -92,7 +102,12 @@ class Network:
         self._trunk = ResNetTrunk(self.module) if wanted and has_trunk else None
 
     def __call__(self, images: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Logits. `weights` is another flat vector to use instead of the own, in evaluation mode."""
+        """Logits of images, or of their features. `weights` is another flat vector to use, in evaluation mode."""
+        if images.ndim == 2 and self.linear_head:
+            heads = filter(self.in_a_head, self.parameters)
+            return self.linear_head.logits(
+                images, self.tensors if weights is None else {s.name: s.shaped(weights) for s in heads}
+            )
         images = images if self.fast else images.contiguous()
         with self.autocast():
             if weights is None and self._trunk and self._trunk.serves(images):
@@ -105,6 +120,10 @@ class Network:
                 return torch.func.functional_call(self.module.eval(), tensors, (images,)).to(self.dtype)
             finally:
                 self.module.train(was_training)
+
+    @cached_property
+    def linear_head(self) -> LinearHead | None:
+        return LinearHead.of(self.module, self.head_names, self.architecture.input_size)
 
     @contextmanager
     def differentiable_flat(self) -> Iterator[None]:
@@ -120,6 +139,8 @@ class Network:
 
     def features_and_logits(self, images: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The head's input, a row per image, and its output."""
+        if images.ndim == 2:
+            return images, self(images, weights)
         seen: list[Tensor] = []
         with self.module.get_submodule(self.head_name).register_forward_pre_hook(lambda _, args: seen.append(args[0])):
             logits = self(images, weights)
@@ -133,7 +154,7 @@ class Network:
         return list(by_owner.values())
 
     def in_a_head(self, segment: Segment) -> bool:
-        return any(segment.name.startswith(f"{head}.") or segment.owner == head for head in self.head_names)
+        return self._is_a_heads(segment.name)
 
     def is_dormant(self, segment: Segment) -> bool:
         return segment.name.endswith("dormant") and isinstance(self.module.get_submodule(segment.owner), TapConv)
@@ -160,6 +181,7 @@ class Network:
         assert self._frozen is not None
         self._frozen[: self.travelling.start] = as_tensor(arrays["before"])
         self._frozen[self.travelling.stop :] = as_tensor(arrays["after"])
+        self.flat.copy_(self._frozen)
         self._load_counters(arrays)
 
     def in_travelling(self, segments: Iterable[Segment]) -> list[slice]:
@@ -185,7 +207,7 @@ class Network:
         if frozen := self.frozen_arrays():
             flat, model = torch.cat([as_tensor(frozen["before"]), flat, as_tensor(frozen["after"])]), frozen
         state = {segment.name: segment.shaped(flat) for segment in self.parameters + self.statistics}
-        state |= self._counter_values(model)
+        state |= self._counter_values(model) | merged(self.module, state)
         for name, module in self.module.named_modules():
             if isinstance(module, TapConv):
                 key = f"{name}.weight"
@@ -194,6 +216,9 @@ class Network:
         first_name = {id(tensor): name for name, tensor in (self.tensors | self.counters).items()}
         held = self.module.state_dict(keep_vars=True)
         return {key: state[first_name[id(held[key])]].clone(memory_format=torch.contiguous_format) for key in initial}
+
+    def _is_a_heads(self, name: str) -> bool:
+        return any(name.startswith(f"{head}.") or name.rpartition(".")[0] == head for head in self.head_names)
 
     def _counter_arrays(self) -> dict[str, np.ndarray]:
         values = [value.reshape(-1).long() for value in self.counters.values()]

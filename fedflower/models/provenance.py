@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.data.dataset import Channels
-from fedflower.models.names import timm_has_batchnorm, timm_name, timm_weights
+from fedflower.models.names import ALIAS_SIZES, timm_has_batchnorm, timm_name, timm_weights
 from fedflower.runs.reader import read_json
 
 
@@ -59,6 +59,8 @@ def seen_size(config: Config) -> int:
         return config.input_size
     if provenance := provenance_of(config):
         return provenance.input_size
+    if config.model in ALIAS_SIZES:
+        return ALIAS_SIZES[config.model]
     return int(timm_weights(name).input_size[-1]) if (name := timm_name(config.model)) else 0
 
 

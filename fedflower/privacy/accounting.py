@@ -28,6 +28,8 @@ class Release(NamedTuple):
 
     @classmethod
     def of_images(cls, config: Config, images: int, noise_multiplier: float = 0.0) -> Self:
+        if config.is_ridge:  # its sums are one release of all images
+            return cls(noise_multiplier, 1.0, 1)
         batches = math.ceil(images / config.batch_size)
         steps = (config.local_steps or config.local_epochs * batches) if images else 0
         return cls(noise_multiplier, 1 / max(1, batches), steps)

@@ -18,7 +18,12 @@ def check_settings(config: Config, trains_batchnorm: bool, rule_is_private: bool
     if trains_batchnorm:
         raise InputError(
             f"{level} cannot protect the BatchNorm layers of {config.model}, whose statistics mix images and get no "
-            "noise. Set train-only = head, or choose a model without them, such as cnn, resnet18-gn or a ViT."
+            "noise. Set train-only = head or lora, or batchnorm-statistics = frozen, or choose a model without them."
+        )
+    if config.head_start == "ridge" and not config.is_ridge:
+        raise InputError(
+            f"{level} cannot pay for head-start = ridge and for training from one budget. Run strategy = ridge first, "
+            "and give its model.safetensors as init-weights. The epsilons of the two runs add up."
         )
     if config.dp_level == "image" and not rule_is_private:
         raise InputError(

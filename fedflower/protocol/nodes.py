@@ -32,6 +32,8 @@ class NodeReport(BaseModel):
     problem: str = ""
     stays_warm: bool = False
     has_cuda: bool = False
+    frozen_checksums: tuple[str, ...] = ()
+    """Of the frozen weights that a device has kept from earlier runs."""
     own_classes: tuple[str, ...] = ()
     own_fingerprint: str = ""
     own_notes: tuple[str, ...] = ()

@@ -61,7 +61,7 @@ class LocalRule:
 
     def private_tensors(self) -> list[str]:
         """Names of the parameters and buffers that never leave the client."""
-        if self.config.batchnorm_statistics == "average":
+        if self.config.batchnorm_statistics != "local":
             return []
         return self._in_batchnorm([segment.name for segment in self.network.statistics] + list(self.network.counters))
 

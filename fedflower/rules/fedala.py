@@ -15,6 +15,7 @@ from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.models.network import Network, Segment
 from fedflower.rules.base import LocalRule
+from fedflower.training.trainer import set_training_mode
 
 OWN, BLEND = "fedala.own", "fedala.blend"
 _LOSS_WINDOW = 10
@@ -70,7 +71,7 @@ class FedAla(LocalRule):
         rng, size = self.trainer.generator("fedala"), len(self.trainer.data)
         among = rng.permutation(size)[: math.ceil(config.fedala_share * size)]
 
-        network.module.train(config.train_only == "all")
+        set_training_mode(config, network)
         epoch_losses: list[float] = []
         while len(epoch_losses) < epochs and not self._settled(epoch_losses):
             losses = []

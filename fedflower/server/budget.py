@@ -66,6 +66,12 @@ class Budget:
         account = self._ledger.accounts.get(client)
         return {NOISE: account.turn.noise_multiplier, COUNT: account.images} if account else {}
 
+    def noise_multiplier_of(self, client: int) -> float:
+        return self._ledger.accounts[client].turn.noise_multiplier
+
+    def count_of(self, client: int) -> int:
+        return self._ledger.accounts[client].images
+
     def summary(self) -> dict[str, Any]:
         ledger = self._ledger
         return statement(self.config, ledger.accounts, ledger.count_epsilon, dealt_rows(self._inputs, self._roster))

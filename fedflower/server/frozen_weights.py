@@ -11,14 +11,16 @@ from fedflower.protocol.messages import FROZEN
 from fedflower.runs.atomic import write_bytes
 from fedflower.runs.checkpoint import checkpoint_folder
 from fedflower.strategies import Model, to_record
-from fedflower.strategies.arrays import model_bytes
+from fedflower.strategies.arrays import checksum, model_bytes
 
 
 class FrozenWeights:
-    """`holders` are the clients that have trained with them. `arrays` is empty where the whole model trains."""
+    """`holders` are the clients whose download has been counted. `arrays` is empty where the whole model trains."""
 
     def __init__(self, arrays: Model, run_folder: Path, holders: Collection[int]) -> None:
         self._arrays, self._run_folder, self.holders = arrays, run_folder, set(holders)
+        self.reached: set[int] = set()
+        """The clients that have them, if only for an evaluation."""
 
     def bytes_for(self, client: int) -> int:
         return 0 if client in self.holders else model_bytes(self._arrays)
@@ -27,9 +29,13 @@ class FrozenWeights:
         if self._arrays:
             content[FROZEN] = ConfigRecord({"path": str(self._file)}) if by_reference else self._record
 
-    def accepted(self, client: int) -> None:
+    def counted(self, client: int) -> None:
         if self._arrays:
             self.holders.add(client)
+
+    @cached_property
+    def checksum(self) -> str:
+        return checksum(self._arrays) if self._arrays else ""
 
     @cached_property
     def _record(self) -> ArrayRecord:

@@ -13,6 +13,7 @@ from fedflower.base.text import first_few, printable
 from fedflower.client.deadline import GRACE_SECONDS
 from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.messages import HAS_STATE, STATE, TASK
+from fedflower.protocol.ridge import CALIBRATION
 from fedflower.runs.checkpoint import Checkpoint, checkpoint_folder
 from fedflower.runs.client_states import ClientStates
 from fedflower.server.budget import Budget
@@ -88,6 +89,9 @@ class HostedFleet(Fleet):
 
     def refresh(self, grid: Grid) -> None:
         self.roster.refresh(grid, self.failing)
+        for client, node in self.roster.hosts.items():
+            if self.frozen.checksum in self.roster.reports[node].frozen_checksums:  # from an earlier run
+                self.frozen.counted(client)
 
     def question_begins(self, question: str) -> None:
         if self.config.dp_level != "none":
@@ -158,6 +162,8 @@ class HostedFleet(Fleet):
             # A personalised score follows the client's own labels, also where the images are pooled.
             rows = inputs.rows if "scores" in content.config_records["config"] else inputs.training_rows
             task["fingerprint"], task["rows"] = inputs.dataset.fingerprint, rows[client].astype("<i8").tobytes()
+            if inputs.validation and content.config_records["config"].get("question") == CALIBRATION:
+                task["validation-rows"] = inputs.validation[client].astype("<i8").tobytes()
         if self.budget and self.config.dp_level == "image":
             task.update(self.budget.instructions(client))
         if self.cohort_size > 1:
@@ -168,11 +174,22 @@ class HostedFleet(Fleet):
             content[slot_key(STATE, slot)] = to_record(self.states.load(client, state_round))
         content[slot_key(TASK, slot)] = task
         # Any worker may serve any client, and a device that has failed may have lost its copy.
-        if self.roster.simulation or client not in self.frozen.holders or client in self.failing:
+        if (
+            self.roster.simulation
+            or not (client in self.frozen.holders or client in self.frozen.reached)
+            or client in self.failing
+        ):
             self.frozen.attach(content, self.shares_disk)
 
     def attached_bytes(self, client: int) -> int:
         return self.frozen.bytes_for(client)
+
+    def heard_from(self, client: int) -> None:
+        self.frozen.reached.add(client)
+        self.failing.discard(client)
+
+    def delivered(self, client: int) -> None:
+        self.frozen.counted(client)
 
     def accept(self, server_round: int, client: int, model: Model, content: RecordDict, slot: int) -> None:
         if content.metric_records[slot_key("metrics", slot)].get(HAS_STATE):
@@ -181,7 +198,6 @@ class HostedFleet(Fleet):
                 keep = [rounds.get(client, 0) for rounds in (self._checkpoint_rounds, self._upcoming_rounds)]
                 self.states.prune(client, server_round, keep)
                 self.states.save(client, server_round, from_record(content.array_records[slot_key(STATE, slot)]))
-        self.frozen.accepted(client)
         self.on_model(server_round, client, model)
 
     def checkpoint_taken(self) -> None:
@@ -204,4 +220,4 @@ class HostedFleet(Fleet):
         size = self.experiment.model_bytes
         if not self.shares_disk:
             size = size * self.experiment.cost.most_models_received + self.experiment.state_bytes
-        return max(1, min(wanted, MESSAGE_BYTES // size, _MOST_CLIENTS_PER_MESSAGE))
+        return max(1, min(wanted, MESSAGE_BYTES // (size + self.experiment.sums_bytes), _MOST_CLIENTS_PER_MESSAGE))

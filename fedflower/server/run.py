@@ -39,6 +39,8 @@ from fedflower.runs.reader import Run, load_run
 from fedflower.runs.resuming import plan_resumption
 from fedflower.server.budget import Budget, dealt_rows
 from fedflower.server.cohort_choice import settle_cohort_size
+from fedflower.server.final_novelty import write_final_novelty
+from fedflower.server.head_start import HeadStart
 from fedflower.server.hosted_fleet import HostedFleet, HostError
 from fedflower.server.observers import Recorder, RunContext
 from fedflower.server.observers.best_model import BestModel, best_copy
@@ -48,7 +50,6 @@ from fedflower.server.run_folder import reopen, write_new_run
 from fedflower.server.scoring_place import let_workers_score, on_the_servers_gpu
 from fedflower.server.summaries import conclude, explain_stop, introduce
 from fedflower.strategies import DamagedStoreError, QuorumError, RoundStrategy, Turn, from_record, to_record
-from fedflower.strategies.arrays import checksum
 from fedflower.training.device import set_up_process
 
 
@@ -130,6 +131,8 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
     best_round = checkpoint.observers.get(BestModel.stored_as, {}).get("round")
     if best_round and not best_copy(folder, best_round).is_file():
         raise damaged(f"{best_copy(folder, best_round)} is missing")
+    if config.fits_ridge:
+        strategy.loop.head_start = HeadStart(strategy, fleet, folder)
     if config.dp_level != "none":
         fleet.budget = _budget(load_run(folder), fleet, strategy, checkpoint)
 
@@ -142,11 +145,12 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
             write_config(folder, config)
             cut_metrics(folder, checkpoint.round)
             introduce(experiment, roster, checkpoint)
-            job = _job(load_run(folder), experiment, strategy)
+            job = _job(load_run(folder), fleet, strategy)
             settle_cohort_size(grid, fleet, job, folder, checkpoint.round)
             let_workers_score(grid, fleet, job)
             run = RunContext(folder, experiment, job, fleet, checkpoint.round + 1)
             early = _rounds(grid, run, strategy, arrays, checkpoint)
+            write_final_novelty(experiment, roster, folder)
         set_status(folder, "finished", **_facts(fleet, folder), **early)
     except BaseException as error:
         status, message = explain_stop(error, folder)
@@ -208,12 +212,12 @@ def _code_changes(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
     return {"plugins": plugin_hashes(run.config, loaded_hash), "earlier_plugins": history}
 
 
-def _job(run: Run, experiment: Experiment, strategy: RoundStrategy) -> Job:
+def _job(run: Run, fleet: HostedFleet, strategy: RoundStrategy) -> Job:
     has_own_turn, specs = strategy.client_turn is not Turn, plugin_specs(run.config)
     is_on_nodes = has_own_turn or strategy.local_rule is not None
     server_only = {"strategy": not is_on_nodes, "aggregator": not strategy.uses_graph, "server-optimizer": True}
     on_nodes = [spec for key, spec in specs.items() if not server_only.get(key)]
-    dataset = experiment.inputs.dataset
+    experiment, dataset = fleet.experiment, fleet.experiment.inputs.dataset
     return Job(
         settings=settings_for_nodes(experiment.inputs.data_config),
         run_id=run.info["id"],
@@ -222,7 +226,7 @@ def _job(run: Run, experiment: Experiment, strategy: RoundStrategy) -> Job:
         has_own_turn=has_own_turn,
         layout=experiment.layout,
         plugin_hashes={} if experiment.config.accept_changed_code else {spec: loaded_hash(spec) for spec in on_nodes},
-        frozen_checksum=checksum(experiment.frozen) if experiment.frozen else "",
+        frozen_checksum=fleet.frozen.checksum,
         count_epsilon=run.info.get("count_epsilon", 0),
         fingerprint=dataset.fingerprint if dataset else "",
         cache_entry=str(folder_of(dataset)) if dataset and run.info["simulated"] else "",

@@ -9,13 +9,12 @@ from flwr.serverapp import Grid
 
 from fedflower.data import Split
 from fedflower.experiment.preparation import Experiment
-from fedflower.models.network import Network
 from fedflower.protocol.messages import Job
 from fedflower.server.hosted_fleet import HostedFleet
 from fedflower.server.roster import Roster
 from fedflower.strategies import to_record
 from fedflower.training.device import scoring_device
-from fedflower.training.trainer import freeze_untrained
+from fedflower.training.trainer import network_for
 
 
 def on_the_servers_gpu(experiment: Experiment, roster: Roster) -> Experiment:
@@ -24,8 +23,7 @@ def on_the_servers_gpu(experiment: Experiment, roster: Roster) -> Experiment:
     if _workers_score(experiment, roster) or not experiment.inputs.dataset or scoring_device(config).type == "cpu":
         return experiment
     module = architecture.with_state(experiment.initial_state)
-    network = Network(module, architecture, experiment.network.fast, scoring_device(config), config.precision)
-    freeze_untrained(config, network)
+    network = network_for(config, module, architecture, experiment.network.fast, scoring_device(config))
     if experiment.frozen:
         network.hold_back_frozen()
     return replace(experiment, network=network)

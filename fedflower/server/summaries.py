@@ -9,6 +9,7 @@ from fedflower.base.errors import InputError, RunError
 from fedflower.base.text import counted, first_few, printable
 from fedflower.config import KEYS
 from fedflower.config.reference import read_where
+from fedflower.config.schema import STEP_KEYS
 from fedflower.data import describe_split
 from fedflower.experiment.preparation import Experiment
 from fedflower.privacy.wording import guarantee
@@ -37,7 +38,8 @@ def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) ->
     notes += experiment.rule.opening_notes(config, experiment.network)
     notes += experiment.notes
     for key in (key for key in config.unread_keys() if key in changes and not checkpoint.round):
-        notes.append(f"{key} = {changes[key]!s:.60} has no effect here. It is read only where {read_where(KEYS[key])}.")
+        where = "clients take steps" if config.is_ridge and key in STEP_KEYS else read_where(KEYS[key])
+        notes.append(f"{key} = {changes[key]!s:.60} has no effect here. It is read only where {where}.")
     if config.device != "cuda" and (cause := why_no_gpu()):
         notes.append(cause)
     if config.dp_level != "none":

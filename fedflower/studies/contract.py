@@ -55,6 +55,8 @@ class Contract:
     def of(cls, case: str, settings: Mapping[str, Any], folder: Path) -> "Contract":
         if (config := Config.parse({**_BASE, **settings})).dp_level != "none":
             raise InputError("A private run never repeats, so it cannot be checked. Leave out dp-level.")
+        if config.is_ridge:
+            raise InputError("strategy = ridge has one round and no parts of your own, so there is nothing to check.")
         return cls(case, config, folder)
 
     def queue(self) -> dict[str, dict[str, Scalar]]:

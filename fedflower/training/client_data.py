@@ -28,6 +28,10 @@ class ClientData:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def load(self, threads: int = 1) -> object:
+        """Do what takes long, before several threads read batches."""
+        return None
+
     def epoch(self, batch_size: int, rng: np.random.Generator, among: np.ndarray | None = None) -> Iterator[Batch]:
         """One shuffled, augmented pass, over all images or the positions in `among`. The last batch may be short."""
         order = rng.permutation(len(self) if among is None else among)

@@ -21,6 +21,7 @@ from fedflower.models.network import Segment
 from fedflower.models.outputs import all_outputs
 from fedflower.privacy.accounting import Release
 from fedflower.training.client_data import Batch, ClientData
+from fedflower.training.features import FeatureData
 from fedflower.training.trainer import Trainer
 
 _GRADIENT_BYTES = 128 * 2**20
@@ -77,16 +78,20 @@ class PrivateTrainer(Trainer):
 
     def clipped_sum(self, positions: np.ndarray, segments: Sequence[Segment]) -> list[Tensor]:
         network = self.network
+        head = network.linear_head if isinstance(self._data, FeatureData) else None
         weights = {segment.name: network.tensors[segment.name].detach() for segment in segments}
 
         def loss(weights: dict[str, Tensor], image: Tensor, label: Tensor) -> Tensor:
-            logits = all_outputs(functional_call(network.module, weights, (image[None],)))[0]
+            if head and image.ndim == 1:
+                logits = head.logits(image[None], weights)
+            else:
+                logits = all_outputs(functional_call(network.module, weights, (image[None],)))[0]
             return functional.cross_entropy(logits, label[None])
 
         per_image = vmap(grad(loss), in_dims=(None, 0, 0), randomness="different")
         sums = [network.flat.new_zeros(weights[segment.name].numel()) for segment in segments]
         fitting = _GRADIENT_BYTES // sum(total.nbytes for total in sums)
-        at_once = max(1, min(fitting, _PIXELS_AT_ONCE // network.architecture.input_size**2))
+        at_once = max(1, fitting if head else min(fitting, _PIXELS_AT_ONCE // network.architecture.input_size**2))
         for images, labels in self._data.epoch(at_once, self._rng, positions):
             with torch.no_grad():
                 gradients = [gradient.flatten(1) if gradient.ndim > 1 else gradient[:, None]

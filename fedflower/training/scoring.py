@@ -31,6 +31,7 @@ def classify(network: Network, data: ClientData, threads: int = 1) -> tuple[floa
     if network.classify_elsewhere:
         return network.classify_elsewhere(data.split, data.rows)
     network.module.eval()
+    data.load(threads)
 
     @torch.no_grad()
     def classify_part(part: int) -> list[tuple[torch.Tensor, torch.Tensor]]:

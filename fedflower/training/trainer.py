@@ -7,11 +7,13 @@ from itertools import count, islice
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fedflower.base.seeds import generator
 from fedflower.config import Config
+from fedflower.models.adapters import Adapters, is_adapter
+from fedflower.models.architectures import Architecture
 from fedflower.models.network import Network, Segment
 from fedflower.training.client_data import Batch, ClientData
 from fedflower.training.optimizer import Optimizer, fresh_moments
@@ -20,15 +22,28 @@ from fedflower.training.schedules import learning_rate
 Gradients = Callable[[Tensor, Tensor], tuple[Tensor, list[Tensor]]]
 
 
+def network_for(
+    config: Config, module: nn.Module, architecture: Architecture, fast: bool, device: torch.device | str
+) -> Network:
+    adapters = Adapters(config.lora_rank, config.seed) if config.train_only == "lora" else None
+    freeze_untrained(config, network := Network(module, architecture, fast, device, config.precision, adapters))
+    return network
+
+
 def freeze_untrained(config: Config, network: Network) -> None:
-    if config.train_only == "head":
-        for segment in network.parameters:
-            if not network.in_a_head(segment):
-                network.tensors[segment.name].requires_grad_(False)
+    for segment in network.parameters if config.train_only != "all" else ():
+        if not (network.in_a_head(segment) or is_adapter(segment.name)):
+            network.tensors[segment.name].requires_grad_(False)
 
 
 def trains_batchnorm(config: Config, network: Network) -> bool:
-    return config.train_only == "all" and bool(network.batchnorm_modules())
+    return config.train_only == "all" and config.batchnorm_statistics != "frozen" and bool(network.batchnorm_modules())
+
+
+def set_training_mode(config: Config, network: Network) -> None:
+    network.module.train(config.train_only == "all")
+    for name in network.batchnorm_modules() if config.batchnorm_statistics == "frozen" else ():
+        network.module.get_submodule(name).eval()
 
 
 @dataclass(frozen=True)
@@ -133,7 +148,7 @@ class Trainer:
         steps = (steps or epochs * per_epoch) if per_epoch else 0
         batches = islice((batch for _ in count() for batch in self.batches(rng)), steps)
 
-        network.module.train(config.train_only == "all")
+        set_training_mode(config, network)
         loss_sum, rate_sum, images_before = network.flat.new_zeros(()), 0.0, self.images_seen
         first_loss = network.flat.new_zeros(())
         for step, (inputs, labels) in enumerate(batches):

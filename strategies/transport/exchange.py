@@ -38,8 +38,9 @@ class Exchange:
         self._deliveries: dict[int, Delivery] = {}
 
     def messages(
-        self, kind: str, config: ConfigRecord, payload: Callable[[list[int]], RecordDict]
+        self, kind: str, config: ConfigRecord, payload: Callable[[list[int]], RecordDict], is_servers: bool = False
     ) -> Iterator[Message]:
+        """With `is_servers`, no model in the payload is a neighbour's."""
         present = [client for client in self.asked if client not in self._reasons]
         for index, (node, clients) in enumerate(self.fleet.batches(present)):
             if node is None:
@@ -47,7 +48,9 @@ class Exchange:
                 continue
             content = payload(clients)
             if "scores" not in config:
-                self._deliveries |= {c: self._meter.delivery(content, slot, c) for slot, c in enumerate(clients)}
+                self._deliveries |= {
+                    c: self._meter.delivery(content, slot, c, is_servers) for slot, c in enumerate(clients)
+                }
             content["config"] = ConfigRecord({**config, "server-round": self.server_round, "clients": clients})
             for slot, client in enumerate(clients):
                 self.fleet.attach(content, slot, client)
@@ -79,14 +82,14 @@ class Exchange:
                     continue
                 self._metrics[client] = metrics
                 self._meter.count(client, self._deliveries[client], model_bytes(encoded.payload if encoded else model))
+                self.fleet.delivered(client)
                 self.fleet.accept(self.server_round, client, model, content, slot)
                 yield Update(client, model, metrics.get(EXAMPLES, 1), metrics), encoded
             if file:
                 file.delete()
         self.check_quorum()
 
-    def answers(self, replies: Iterable[Message]) -> dict[int, dict[str, Any]]:
-        answers: dict[int, dict[str, Any]] = {}
+    def answers(self, replies: Iterable[Message]) -> Iterator[tuple[int, dict[str, Any]]]:
         for clients, content in self._contents(replies):
             for slot, client, metrics in self._slots(clients, content):
                 record = content.array_records.get(slot_key("answer", slot))
@@ -94,9 +97,11 @@ class Exchange:
                 if problem := defect(arrays, Layout.of(arrays)):
                     self._reasons[client] = problem
                     continue
-                self._metrics[client], answers[client] = metrics, {**metrics, **arrays}
-                self._meter.count(client, self._deliveries[client], model_bytes(arrays))
-        return answers
+                self._metrics[client] = metrics
+                self._meter.count(client, self._deliveries[client], model_bytes(arrays), is_for_the_server=True)
+                self.fleet.delivered(client)
+                yield client, {**metrics, **arrays}
+        self.check_quorum()
 
     def scores(self, replies: Iterable[Message]) -> Replies:
         for clients, content in self._contents(replies):
@@ -145,6 +150,7 @@ class Exchange:
             elif not all(map(math.isfinite, metrics.values())) or metrics.get(EXAMPLES, 0) < 0:
                 self._reasons[client] = "NaN, infinity or a negative count in the metrics"
             else:
+                self.fleet.heard_from(client)
                 yield slot, client, MappingProxyType(metrics)
 
 

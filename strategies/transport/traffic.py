@@ -44,17 +44,17 @@ class TrafficMeter:
         """Note a message or a reply that passes through Flower."""
         self._relayed += array_bytes(content)
 
-    def delivery(self, content: RecordDict, slot: int, client: int) -> Delivery:
-        attached, models = self._strategy.fleet.attached_bytes(client), self._models(content, slot, client)
+    def delivery(self, content: RecordDict, slot: int, client: int, is_servers: bool = False) -> Delivery:
+        attached, models = self._strategy.fleet.attached_bytes(client), self._models(content, slot, client, is_servers)
         return Delivery(models.download + attached, models.from_server + attached, models.peers, models.from_peers)
 
-    def _models(self, content: RecordDict, slot: int, client: int) -> Delivery:
+    def _models(self, content: RecordDict, slot: int, client: int, is_servers: bool) -> Delivery:
         if slot_key(RELAY, slot) in content:
             from_server, peers, sizes = relayed_to(content, slot, self._size)
             return Delivery(from_server + sum(sizes), from_server, peers, sizes)
         own, mixture = record_bytes(content, slot), mixture_of(content, slot)
         download = own + (len(set(mixture[0].tolist())) * self._size if mixture else 0)
-        if not self._strategy.uses_graph:
+        if is_servers or not self._strategy.uses_graph:
             return Delivery(download, download)
         gossip = cast("Gossip", self._strategy)
         if mixture and has_neighbours(content, slot):
@@ -70,12 +70,14 @@ class TrafficMeter:
         heard = np.unique(sources[sources != client])
         return Delivery(download, further, heard, np.full(len(heard), self._size))
 
-    def count(self, client: int, delivery: Delivery, upload: int) -> None:
+    def count(self, client: int, delivery: Delivery, upload: int, is_for_the_server: bool = False) -> None:
         from_peers = np.asarray(delivery.from_peers, dtype=np.int64)
         self._downloads[client] += delivery.download
         self._uploads[client] += upload
-        self._received[client] += delivery.from_server + int(from_peers.sum())
-        self._from_server += delivery.from_server
+        # On a graph, what a client sends counts where its peers receive it. An answer goes to no peer.
+        with_server = delivery.from_server + upload * (is_for_the_server and self._strategy.uses_graph)
+        self._received[client] += with_server + int(from_peers.sum())
+        self._from_server += with_server
         self._sent_to_peers[np.asarray(delivery.peers, dtype=np.int64)] += from_peers
 
     def traffic(self) -> Traffic:

@@ -28,7 +28,7 @@ def test_the_file_gives_the_probabilities_of_predict(flower, tmp_path, settings)
     for number, image in enumerate(images):
         Image.fromarray(image).save(tmp_path / f"{number}.png")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    (logits,) = session.run(None, {"images": images.transpose(0, 3, 1, 2).astype(np.float32) / 255})
+    (logits,) = session.run(["logits"], {"images": images.transpose(0, 3, 1, 2).astype(np.float32) / 255})
     classes = json.loads(session.get_modelmeta().custom_metadata_map["classes"])
     expected = predict(run, [tmp_path / f"{number}.png" for number in range(5)], top=10, best=True)
     for shares, prediction in zip(softmax(logits, axis=1), expected, strict=True):

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from fedflower.models.backbone import Backbone
 from fedflower.models.network import Network
+from fedflower.training import features
 from tests.support import in_process
 from tests.support.images import write_images
 from tests.support.real_flower import bits, finished
@@ -63,8 +65,8 @@ def test_a_device_keeps_them_and_gets_them_again_if_it_loses_them(tmp_path):
     devices = [{"dataset": photos, "state-dir": str(tmp_path / name)} for name in ("north", "south")]
 
     def watch(message, answer):
-        if message.metadata.message_type == "train":
-            carried.append("frozen" in message.content)
+        if "frozen" in message.content:
+            carried.append((message.content["config"]["server-round"], *message.content["config"]["clients"]))
         return answer(message)
 
     settings = HEAD | {"dataset": "devices", "image-size": 8, "num-clients": 2, "fraction-train": 1.0}
@@ -73,6 +75,66 @@ def test_a_device_keeps_them_and_gets_them_again_if_it_loses_them(tmp_path):
     assert kept.stat().st_mode & 0o077 == 0
     kept.unlink()
     run = in_process.resume(tmp_path / "run", 4, devices=devices, intercept=watch)
-    assert carried == [True, True, False, False, False, False, False, True]
+    assert carried == [(1, 0), (1, 1), (3, 1)]
     assert [line["clients"] for line in run.metrics] == [[0, 1], [0, 1], [0], [0, 1]]
     assert "lacks the frozen weights" in run.metrics[2]["failures"]["1"]
+
+
+@pytest.mark.parametrize("rule", ["plain", "fedprox", "moon", "fedala", "sam", "ditto", "fedbn"])
+def test_cached_features_give_the_model_that_images_give(tmp_path, monkeypatch, rule):
+    settings = HEAD | {"local-rule": rule, "fraction-train": 1.0, "num-server-rounds": 2, "fedala-max-epochs": 2}
+    cached = in_process.run(tmp_path / "cached", settings)
+    monkeypatch.setattr(Network, "linear_head", None)
+    plain = in_process.run(tmp_path / "plain", settings)
+    np.testing.assert_allclose(weights(cached)["8.weight"], weights(plain)["8.weight"], atol=1e-9)
+    assert min(cached.metrics[-1]["client_signals"]["update_length"]) > 0
+
+
+def test_the_backbone_sees_each_image_once_over_rounds_and_runs(tmp_path, monkeypatch):
+    seen, call = [], Backbone.__call__
+    monkeypatch.setenv("FEDFLOWER_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(features, "_IMAGES_PER_COMMIT", 32)
+    monkeypatch.setattr(Backbone, "__call__", lambda self, images: seen.append(len(images)) or call(self, images))
+    settings = HEAD | {"fraction-train": 1.0, "samples-per-client": 48, "eval-samples": 64, "precision": "float32"}
+    first = in_process.run(tmp_path / "first", settings | {"local-epochs": 2})
+    assert sum(seen) == 4 * 48 + 64
+    (file,) = (tmp_path / "cache" / "features").iterdir()
+    assert file.stat().st_mode & 0o077 == 0
+    assert bits(in_process.run(tmp_path / "again", settings | {"local-epochs": 2}).path) == bits(first.path)
+    assert sum(seen) == 4 * 48 + 64
+
+    file.write_bytes(b"damaged" * 1000)
+    in_process.run(tmp_path / "other batches", settings | {"num-clients": 7, "samples-per-client": 101})
+    assert bits(in_process.run(tmp_path / "mended", settings | {"local-epochs": 2}).path) == bits(first.path)
+    count = sum(seen)
+    in_process.run(tmp_path / "other backbone", settings | {"seed": 1})
+    assert sum(seen) == count + 4 * 48 + 64
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"strategy": "scaffold"},
+        {"strategy": "gossip", "topology": "ring", "compression": "top-k", "top-k-share": 0.3, "local-rule": "moon"},
+        {"strategy": "gradient-tracking"},
+        {"strategy": "push-sum"},
+        {"server-optimizer": "adam", "compression": "int8"},
+        {"strategy": "pfedla"},
+        {"strategy": "cyclic", "local-rule": "fedbabu", "fedbabu-epochs": 1},
+        {"aggregator": "median", "compression": "sign"},
+        {"dp-level": "image", "precision": "float32"},
+        {"dp-level": "client"},
+    ],
+    ids=lambda method: "-".join(map(str, method.values())),
+)
+def test_adapters_change_each_layer_by_their_rank_and_nothing_else(tmp_path, method):
+    settings = HEAD | {"model": "tests.support.plugins:wide_features", "train-only": "lora", "lora-rank": 2}
+    settings |= {"fraction-train": 1.0, "num-server-rounds": 2, "personalised-samples": 10}
+    run = in_process.run(tmp_path / "run", settings | method)
+    first = load_file(run.path / "checkpoint" / "initial.safetensors")
+    changes = {name: array - first[name] for name, array in weights(run).items() if not name.startswith("6.")}
+    ranks = {
+        name: np.linalg.matrix_rank(each.reshape(len(each), -1), 1e-5) for name, each in changes.items() if each.any()
+    }
+    assert ranks == {"0.weight": 2, "4.weight": 2}
+    assert run.info["model_bytes"] < run.info["frozen_bytes"] / 20

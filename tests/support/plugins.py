@@ -98,3 +98,8 @@ class Faulty(RULES["moon"]):
 
 def faulty(**options):
     return {"local-rule": "tests.support.plugins:Faulty", "rule-options": json.dumps(options, default=str)}
+
+
+def wide_features(num_classes):
+    body = [nn.Conv2d(3, 24, 3, padding=1), nn.BatchNorm2d(24), nn.ReLU(), nn.Flatten(), nn.Linear(24 * 64, 96)]
+    return nn.Sequential(*body, nn.ReLU(), nn.Linear(96, num_classes))

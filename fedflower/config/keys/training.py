@@ -26,7 +26,16 @@ class TrainingKeys(Keys):
     loss: Literal["cross-entropy", "balanced"] = key(
         "cross-entropy", "`balanced` corrects for how rare each class is among a client's images"
     )
-    train_only: Literal["all", "head"] = key("all", "`head` freezes the rest of the model, BatchNorm's statistics too")
+    train_only: Literal["all", "head", "lora"] = key(
+        "all", "`head` freezes the rest of the model, BatchNorm's statistics too; `lora` also trains small adapters"
+    )
+    lora_rank: int = key(
+        0, "Rank of the adapters; 0 is up to 64, as far as they stay within 4% of the model",
+        read=when("train-only", "lora"), ge=0, le=1024,
+    )  # fmt: skip
+    head_start: Literal["random", "ridge"] = key(
+        "random", "`ridge` fits the head in closed form before the first round"
+    )
     augment: Literal["none", "crop-flip", "resized-crop"] = key("none", "Augmentation of training batches")
     lr_schedule: Literal["exponential", "cosine", "inverse-step"] = key("exponential", "How the step size changes")
     lr_decay: float = key(0.998, "Factor per round", read=when("lr-schedule", "exponential"), gt=0, le=1)
@@ -36,7 +45,9 @@ class TrainingKeys(Keys):
     )
     clip_norm: float = key(10.0, "Limit on the global gradient norm; 0 is off", ge=0, le=1e9)
     keep_optimizer: bool = key(False, "Keep optimizer moments across rounds; under `cyclic` they travel")
-    batchnorm_statistics: Literal["average", "local"] = key("average", "Whether running statistics leave the client")
+    batchnorm_statistics: Literal["average", "local", "frozen"] = key(
+        "average", "Whether running statistics leave the client; `frozen` keeps the first ones"
+    )
 
 
 class OptimizerKeys(Keys):

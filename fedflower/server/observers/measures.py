@@ -8,12 +8,13 @@ from fedflower.clock.links import Links
 from fedflower.clock.rounds import Clock, Transfers
 from fedflower.protocol.events import note
 from fedflower.protocol.messages import HAS_STATE, TURNS_PAID
+from fedflower.protocol.ridge import WITHHELD
 from fedflower.runs.reader import load_run
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
 from fedflower.strategies import DROPPED_OUT
 
 _SUMMED = ("images", "seconds_training", "seconds_mixing")
-_NOT_AVERAGED = (*_SUMMED, HAS_STATE, TURNS_PAID, "client_accuracy")
+_NOT_AVERAGED = (*_SUMMED, HAS_STATE, TURNS_PAID, WITHHELD, "client_accuracy")
 
 
 class Participation(Observer):
@@ -44,6 +45,8 @@ class Participation(Observer):
             line["failures_by_name"] = {names[client] or client: why for client, why in line["failures"].items()}
         if idle := [client for client, metrics in reports.items() if not metrics.get("num-examples")]:
             line["idle_clients"] = idle
+        if withheld := sum(each.get(WITHHELD, 0) for asked in result.questions for each in asked.metrics.values()):
+            line[WITHHELD] = int(withheld)
         if len(idle) == len(reports):
             line["trained"] = False
         if own := {

@@ -31,7 +31,7 @@ def observers_for(run: RunContext) -> list[Observer]:
         PrivacySpent,
         Scores,
         BestModel,
-        *[ClientSignals] * (config.dp_level == "none" and not run.job.traits.is_baseline),
+        *[ClientSignals] * (config.dp_level == "none" and not (run.job.traits.is_baseline or config.is_ridge)),
         ClientNotes,
         MetricsFile,
         KeptModels,

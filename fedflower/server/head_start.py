@@ -1,0 +1,119 @@
+"""The server's side of a head in closed form: it adds the clients' sums, solves, and has them calibrate."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedflower.base.errors import InputError, RunError
+from fedflower.base.text import counted
+from fedflower.protocol.events import note
+from fedflower.protocol.ridge import CALIBRATION, COUNTS, FEWEST_TO_HIDE_ONE, GIVEN, SUMS, WITHHELD
+from fedflower.ridge.novelty import Novelty, threshold_from
+from fedflower.ridge.solving import PENALTIES, SCALES, Solver
+from fedflower.ridge.sums import Sums, largest_noise_eigenvalue
+from fedflower.runs.novelty_file import write_novelty
+from fedflower.server.hosted_fleet import HostedFleet
+from fedflower.strategies import Model, RoundStrategy, from_record, to_record
+from fedflower.strategies.result import Replies
+
+_USUAL_MARGIN = 4.0  # between the logit of an image's class and the others
+
+
+class HeadStart:
+    def __init__(self, strategy: RoundStrategy, fleet: HostedFleet, folder: Path) -> None:
+        self._strategy, self._fleet, self._folder = strategy, fleet, folder
+        self._config, self._network = fleet.config, fleet.experiment.network
+
+    def __call__(self) -> tuple[Model, Replies]:
+        """The first model with the fitted head, and how the clients answered when they were asked for their sums."""
+        clients: Sequence[int] = range(self._config.num_clients)
+        weights = np.ones(len(self._fleet.experiment.classes))
+        if self._config.loss == "balanced":
+            told, replies = self._total(clients, COUNTS, None)
+            clients, counts = replies.answered, told.get("counts", 0 * weights)
+            weights = counts.sum() / max(1, np.count_nonzero(counts)) / np.maximum(counts, 1)
+        arrays, replies = self._total(clients, SUMS, {"class_weights": weights})
+        self._tell_what_was_withheld(replies)
+        if not arrays or not arrays["targets"].any():
+            raise InputError(
+                f"No client has told sums. A device needs {FEWEST_TO_HIDE_ONE} training images of a class."
+            )
+        is_private = self._config.dp_level != "none"
+        head = self._private(arrays, replies.answered) if is_private else self._exact(arrays, weights, replies.answered)
+        return self._with_head(head), replies
+
+    def _exact(self, arrays: Model, weights: np.ndarray, clients: Sequence[int]) -> np.ndarray:
+        solver = Solver(total := Sums.from_arrays(arrays))
+        told = self._total(clients, CALIBRATION, arrays | {"class_weights": weights})[0]
+        if not told:
+            raise RunError("No client has helped to calibrate the head. Resume the run when they are back.")
+        penalty, scale = np.unravel_index(told["losses"].argmin(), told["losses"].shape)
+        self._strategy.extra_metrics |= {"ridge_lambda": PENALTIES[penalty], "ridge_scale": SCALES[scale]}
+        limit = threshold_from(told["validation_scores"], told["left_out_scores"])
+        if self._config.train_only == "head" and limit is not None:
+            write_novelty(self._folder, Novelty.of(solver, limit))
+        return solver.head(PENALTIES[penalty]) * SCALES[scale] * total.mass.sum() / total.length
+
+    def _private(self, arrays: Model, clients: Sequence[int]) -> np.ndarray:
+        """Nothing may be learnt from left-out training images, so lambda follows from the noise."""
+        total, budget = Sums.from_arrays(arrays), self._fleet.budget
+        assert budget is not None
+        noise = largest_noise_eigenvalue([budget.noise_multiplier_of(client) for client in clients], len(total.gram))
+        head = Solver(total, noise).head(noise)
+        outputs = (total.targets / np.linalg.norm(total.targets, axis=0)).T @ head
+        head *= _USUAL_MARGIN / np.mean(np.diag(outputs) - outputs.mean(axis=1)) / self._feature_length()
+        self._strategy.extra_metrics["ridge_lambda"] = noise
+        if self._config.validation_share:
+            centred = head / SCALES[len(SCALES) // 2]
+            images = self._config.validation_share * sum(map(budget.count_of, clients))
+            told = self._total(clients, CALIBRATION, {"head": centred, "images": np.array([images])})[0]
+            if told and told["losses"].any():
+                return centred * SCALES[told["losses"].argmin()]
+        note("The probabilities of a private head are calibrated only on validation images. Set validation-share.")
+        return head
+
+    def _total(self, clients: Sequence[int], question: str, given: Model | None) -> tuple[Model, Replies]:
+        """The answers' arrays, added in the order of the clients. Only a question with `given` needs the model."""
+        total: Model = {}
+
+        def add(client: int, answer: dict[str, Any]) -> None:
+            arrays = {name: value for name, value in answer.items() if isinstance(value, np.ndarray)}
+            if total and {name: a.shape for name, a in arrays.items()} != {name: a.shape for name, a in total.items()}:
+                raise RunError(f"The sums of {self._fleet.describe([client])} have another shape than the others'.")
+            total.update({name: total.get(name, 0) + array for name, array in arrays.items()})
+
+        replies = self._strategy.loop.ask_before_training(clients, question, given and {GIVEN: to_record(given)}, add)
+        return total, replies
+
+    def _with_head(self, head: np.ndarray) -> Model:
+        model, network, layers = from_record(self._strategy.loop.arrays), self._network, self._network.linear_head
+        assert layers is not None
+        network.load(model)
+        parts = torch.from_numpy(head.T * len(layers.names)).split(list(layers.widths), 1)
+        for name, part in zip(layers.names, parts, strict=True):
+            weight = network.tensors[f"{name}.weight"].detach()
+            weight.copy_(part.reshape(weight.shape))
+            network.tensors.get(f"{name}.bias", weight[:0]).detach().zero_()
+        return model | {"weights": network.arrays()["weights"].copy()}
+
+    @torch.no_grad()
+    def _feature_length(self) -> float:
+        """The length for coarse noise stands in for that of the private images."""
+        network, size = self._network, self._network.architecture.input_size
+        assert network.linear_head is not None
+        coarse = torch.randn(4, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(network.flat)
+        images = torch.nn.functional.interpolate(coarse, (size, size), mode="bilinear")
+        return (
+            float(network.linear_head.features_and_logits(network.module.eval(), images)[0].norm(dim=1).mean()) or 1.0
+        )
+
+    def _tell_what_was_withheld(self, replies: Replies) -> None:
+        if withheld := {client: int(told[WITHHELD]) for client, told in replies.metrics.items() if told.get(WITHHELD)}:
+            images, devices = counted(sum(withheld.values()), "image"), self._fleet.describe(list(withheld))
+            note(
+                f"The head lacks {images} of {devices}. A "
+                f"device leaves out a class with under {FEWEST_TO_HIDE_ONE} images, which its sums would give away."
+            )
