@@ -9,7 +9,9 @@ _LEAST_PER_ROUND, _USUAL_SHARE = 10, 0.1
 # docs/models.md has the measurements. BatchNorm lets a trained model take far larger steps.
 _USUAL_RATES = {"sgd": 0.1, "adamw": 1e-3}
 _FINE_TUNING_RATES = {"sgd": 1e-3, "adamw": 2e-5}
-BATCHNORM_RATES = {"sgd": 0.03, "adamw": 1e-3}
+_LORA_RATES = {"sgd": 0.01, "adamw": 5e-4}
+_BATCHNORM_RATES = {"sgd": 0.03, "adamw": 1e-3}
+_FROZEN_BATCHNORM_RATES = {"sgd": 1e-3, "adamw": 5e-5}
 _LARGEST_ADAMW_RATE = 1e-3
 
 
@@ -21,18 +23,30 @@ def automatic_values(config: Any) -> dict[str, Any]:
         optimizer = "adamw" if fine_tunes(config) and not (config.momentum or has_sgd_rate) else "sgd"
     # The images' own mean is neither private, nor known to a server that has none.
     measured = "dataset" if config.dp_level == "none" and config.dataset != DEVICE_DATA else "half"
+    rates = _LORA_RATES if config.train_only == "lora" else _FINE_TUNING_RATES
+    rates = rates if fine_tunes(config) else _USUAL_RATES
     return {
         "fraction_train": min(1.0, max(_USUAL_SHARE, _LEAST_PER_ROUND / config.num_clients)),
         "normalization": "model" if _is_trained_timm(config) else measured,
         "optimizer": optimizer,
-        "learning_rate": (_FINE_TUNING_RATES if fine_tunes(config) else _USUAL_RATES)[optimizer],
+        "learning_rate": rates[optimizer],
+        # A ridge head holds only for the statistics under which it was fitted.
+        "batchnorm_statistics": "average" if config.head_start == "random" else "frozen",
     }
+
+
+def rate_with_batchnorm(config: Any) -> float:
+    """The rate for fine-tuning a model that has BatchNorm layers."""
+    if config.train_only != "all":
+        return float(config.learning_rate)
+    is_frozen = config.batchnorm_statistics == "frozen"
+    return (_FROZEN_BATCHNORM_RATES if is_frozen else _BATCHNORM_RATES)[config.optimizer]
 
 
 def fine_tunes(config: Any) -> bool:
     """The built-in models learn at the usual rates from any start, and so does a head on frozen features."""
     is_trained = _is_trained_timm(config) or (config.init_weights and config.model not in BUILT_IN_MODELS)
-    return bool(is_trained) and config.train_only == "all"
+    return bool(is_trained or config.head_start != "random") and config.train_only != "head"
 
 
 def _is_trained_timm(config: Any) -> bool:

@@ -3,7 +3,7 @@
 from fedflower.base.errors import InputError
 from fedflower.base.text import counted
 from fedflower.config import DEVICE_DATA, Config, parse_ranges
-from fedflower.config.automatic import BATCHNORM_RATES, fine_tunes
+from fedflower.config.automatic import fine_tunes, rate_with_batchnorm
 from fedflower.data import load_dataset
 from fedflower.data.owners import with_partition
 from fedflower.models.provenance import has_batchnorm, provenance_of, seen_size
@@ -24,7 +24,7 @@ def settle(config: Config) -> Config:
     if config.is_auto("optimizer") and config.optimizer != "sgd" and _is_refused(config):
         config = config.replace(optimizer="sgd")
     if config.is_auto("learning-rate") and fine_tunes(config) and has_batchnorm(config):
-        config = config.replace(optimizer=config.optimizer, learning_rate=BATCHNORM_RATES[config.optimizer])
+        config = config.replace(optimizer=config.optimizer, learning_rate=rate_with_batchnorm(config))
     return config.pinned()
 
 

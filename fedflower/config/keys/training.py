@@ -46,7 +46,9 @@ class TrainingKeys(Keys):
     clip_norm: float = key(10.0, "Limit on the global gradient norm; 0 is off", ge=0, le=1e9)
     keep_optimizer: bool = key(False, "Keep optimizer moments across rounds; under `cyclic` they travel")
     batchnorm_statistics: Literal["average", "local", "frozen"] = key(
-        "average", "Whether running statistics leave the client; `frozen` keeps the first ones"
+        "average",
+        "What becomes of running statistics; `auto` is frozen under a head start, else average",
+        is_automatic=True,
     )
 
 
