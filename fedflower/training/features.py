@@ -83,11 +83,11 @@ class Features:
         network, name = self._network, self._network.architecture.name
         versions = [metadata.version(library) for library in ("torch", "torchvision", "timm")]
         code = loaded_hash(name) if is_plugin(name) else ""
-        facts = name, code, network.architecture.input_size, network.fast, network.device.type, versions, self._settings
+        facts = name, code, network.architecture.input_size, network.device.type, versions, self._settings
         digest = xxhash.xxh3_128(repr(facts).encode())
         for segment in network.parameters + network.statistics:
             if not network.in_a_head(segment):
-                digest.update(network.flat[segment.span].cpu().numpy().data)
+                digest.update(segment.shaped(network.flat).cpu().numpy().tobytes())
         return cache_folder() / "features" / f"{digest.hexdigest()}.sqlite"
 
     @contextmanager
