@@ -15,7 +15,7 @@ class ModelKeys(Keys):
     owner = "model"
 
     model: str = key(
-        "cnn", "`cnn`, `resnet18-gn`, `resnet50`, `vit-small` or a timm name",
+        "cnn", "`cnn`, `resnet18-gn`, `dinov2-small`, `efficientnet-b0`, `resnet50`, `vit-small` or a timm name",
         plugin="function", names_itself=True, min_length=1,
     )  # fmt: skip
     pretrained: bool = key(True, "Start from the published weights, with a new head", read=_FROM_TIMM)
