@@ -1,4 +1,4 @@
-"""A frozen copy of a model that gives its features, rebuilt for speed wherever that changes no output."""
+"""Gives a frozen model's features from a copy that is rebuilt for speed wherever that changes no output."""
 
 import copy
 import threading
@@ -25,7 +25,7 @@ class Backbone:
         self._head, self._seen = head, threading.local()
         like = next(module.parameters())
         images = torch.randn(2, 3, input_size, input_size, generator=torch.Generator().manual_seed(0)).to(like)
-        self._module, self._memory_format = copy.deepcopy(module).eval().requires_grad_(False), torch.contiguous_format
+        self._module, self._memory_format = module.eval(), torch.contiguous_format
         with torch.no_grad():
             expected = head.features_and_logits(self._module, images)[0]
             for change in (_to_channels_last, _fold_batchnorm, _keep_only_the_class_token, _use_onednn):
@@ -35,7 +35,7 @@ class Backbone:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        self._module(images.contiguous(memory_format=self._memory_format))
+        self._module.eval()(images.contiguous(memory_format=self._memory_format))
         return torch.cat([vars(self._seen).pop(name) for name in self._head.names], 1)
 
     def _record(self, name: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
@@ -44,8 +44,9 @@ class Backbone:
     def _try(self, change: Change, images: Tensor, expected: Tensor) -> None:
         """A model may use its layers in any way, so only its outputs can tell whether a change suits it."""
         memory_format = torch.channels_last if change is _to_channels_last else self._memory_format
-        changed, images = copy.deepcopy(self._module), images.contiguous(memory_format=memory_format)
+        images = images.contiguous(memory_format=memory_format)
         try:
+            changed = copy.deepcopy(self._module).requires_grad_(False)
             change(changed, images)
             found = self._head.features_and_logits(changed, images)[0]
         except (RuntimeError, AttributeError, IndexError, KeyError, TypeError):

@@ -10,6 +10,7 @@ from fedflower.experiment.preparation import Experiment
 from fedflower.experiment.worker import Worker
 from fedflower.models.network import Network
 from fedflower.models.weights import read_state
+from fedflower.protocol.events import note
 from fedflower.ridge.novelty import FEWEST_SCORES, Novelty, histogram, left_out_scores, threshold_from
 from fedflower.ridge.solving import Solver
 from fedflower.ridge.sums import MOST_BYTES, Sums, sums_bytes
@@ -23,6 +24,13 @@ _MOST_IMAGES = 1000
 
 
 def write_final_novelty(experiment: Experiment, roster: Roster, folder: Path) -> None:
+    try:
+        _write(experiment, roster, folder)
+    except (RuntimeError, ValueError) as error:  # the training is done and stored, whatever a model does here
+        note(f"predict will not be able to mark unknown photos ({error}).")
+
+
+def _write(experiment: Experiment, roster: Roster, folder: Path) -> None:
     """A backbone that has trained knows its own images too well, so it needs validation images for the threshold."""
     config, inputs, network = experiment.config, experiment.inputs, experiment.network
     is_private, has_own_data = config.dp_level != "none", any(roster.fingerprints.values())
