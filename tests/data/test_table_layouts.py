@@ -117,6 +117,8 @@ def test_unclear_class_columns_are_refused_with_advice_that_gives_the_classes(ro
         load_unaided(with_table(root, "file,cat,dog\n0.png,1,0\n1.png,1,1"))
     with pytest.raises(InputError, match="line 3 has no label"):
         load_unaided(with_table(root, "file,cat,dog\n0.png,1,0\n1.png,0,0\n2.png,0,1"))
+    with pytest.raises(InputError, match="line 22 has '#N/A' for the class 'dog'"):
+        load_unaided(with_table(root, "file,cat,dog\n" + "0.png,1.0E+00,0\n1.png,0,1\n" * 10 + "2.png,0,#N/A"))
     table = with_table(root, "file,cat,dog,fox,sex\n0.png,1,0,0,m\n1.png,0,1,0,f\n2.png,0,0,1,m\n3.png,1,0,0,m")
     with pytest.raises(InputError, match='label-column = "cat,dog,fox"'):
         load_unaided(table)

@@ -1,18 +1,32 @@
 """Tables with a column per class, in which a 1 marks each row's class."""
 
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 from fedflower.base.errors import InputError
+from fedflower.data import names
 from fedflower.data.readers.sheets import Sheet
 
-_MARKS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "x"), True) | dict.fromkeys(
-    ("", "0", "0.0", "0,0", "false", "no"), False
-)
+_WORDS = {"true": True, "yes": True, "x": True, "": False, "false": False, "no": False}
+_MOSTLY = 0.9
 
 
 def is_binary(sheet: Sheet, column: str) -> bool:
-    return all(cell.lower() in _MARKS for cell in set(sheet.values(column)))
+    """A few other cells among many marks are mistakes, which `marked_columns` names."""
+    counts = Counter(sheet.values(column))
+    marks = {cell: count for cell, count in counts.items() if _mark(cell) is not None}
+    is_label = bool(names.usual_column([column], names.LABEL_COLUMNS))
+    return len(marks) == len(counts) or (not is_label and sum(marks.values()) - counts[""] >= _MOSTLY * sheet.length)
+
+
+@lru_cache(maxsize=256)
+def _mark(cell: str) -> bool | None:
+    with suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    return _WORDS.get(cell.lower())
 
 
 def marked_columns(sheet: Sheet, columns: Sequence[str]) -> list[list[str]]:
@@ -20,9 +34,9 @@ def marked_columns(sheet: Sheet, columns: Sequence[str]) -> list[list[str]]:
     marked: list[list[str]] = [[] for _ in range(sheet.length)]
     for column in columns:
         for row, cell in enumerate(sheet.values(column)):
-            if cell.lower() not in _MARKS:
+            if (mark := _mark(cell)) is None:
                 raise InputError(f"{sheet.describe(row)} has {cell!r} for the class {column!r}. Write 1 or 0.")
-            if _MARKS[cell.lower()]:
+            if mark:
                 marked[row].append(column)
     return marked
 
