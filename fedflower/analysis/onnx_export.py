@@ -14,7 +14,9 @@ from torch.nn import functional
 from fedflower.analysis.photo_fitting import fitted
 from fedflower.analysis.run_data import as_run
 from fedflower.base.errors import InputError, RunError
+from fedflower.models.linear_head import LinearHead
 from fedflower.models.stored import load_model, novelty_of, preprocessor
+from fedflower.ridge.novelty import Novelty
 from fedflower.runs.outputs import write_output
 from fedflower.runs.reader import Run
 
@@ -27,6 +29,8 @@ class _WithPreprocessing(nn.Module):
     resizing: Tensor
     novelty_head: Tensor
     whitening: Tensor
+    novelty: Novelty | None
+    head: LinearHead | None
 
     def __init__(self, model: nn.Module, run: Run, best: bool) -> None:
         super().__init__()

@@ -71,7 +71,7 @@ def _is_plain(layer: nn.Module) -> bool:
 
 
 def _adapted(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    if isinstance(layer, nn.Linear):
+    if layer.lora_down.ndim == 2:
         return output + functional.linear(functional.linear(inputs[0], layer.lora_down), layer.lora_up)
     narrow = functional.conv2d(inputs[0], layer.lora_down, None, layer.stride, layer.padding, layer.dilation)
     return output + functional.conv2d(narrow, layer.lora_up[:, :, None, None])

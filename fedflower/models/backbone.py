@@ -56,7 +56,7 @@ class Backbone:
 
 
 def _to_channels_last(module: nn.Module, images: Tensor) -> None:
-    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    module.to(memory_format=torch.channels_last)
 
 
 def _fold_batchnorm(module: nn.Module, images: Tensor) -> None:
@@ -79,10 +79,10 @@ def _fold_batchnorm(module: nn.Module, images: Tensor) -> None:
         module(images)
     uses = Counter(name for pair in pairs for name in pair)
     for conv, norm in (pair for pair in pairs if uses[pair[0]] == uses[pair[1]] == 1):
-        layer = module.get_submodule(norm)
-        folded = fuse_conv_bn_eval(module.get_submodule(conv), layer)  # type: ignore[type-var]
-        module.set_submodule(conv, folded.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
-        module.set_submodule(norm, getattr(layer, "act", nn.Identity()))  # timm's may hold the activation
+        layers: Any = module.get_submodule(conv), module.get_submodule(norm)
+        folded = fuse_conv_bn_eval(*layers)
+        module.set_submodule(conv, folded.to(memory_format=torch.channels_last))
+        module.set_submodule(norm, getattr(layers[1], "act", nn.Identity()))  # timm's may hold the activation
 
 
 class _FirstToken(nn.Module):
@@ -107,11 +107,11 @@ def _keep_only_the_class_token(module: Any, images: Tensor) -> None:
 class _OneDnnLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.bias, self.activation = layer.bias, ("none", [], "")
+        self.bias = layer.bias
         self._packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 1024)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self._packed, self.bias, *self.activation)
+        return torch.ops.mkldnn._linear_pointwise(inputs, self._packed, self.bias, "none", [], "")
 
 
 def _use_onednn(module: nn.Module, images: Tensor) -> None:

@@ -38,7 +38,7 @@ def novelty_of(run: Run, model: nn.Module, best: bool) -> tuple[Novelty, LinearH
         return None
     architecture = _architecture(run)
     head = LinearHead.of(model, architecture.heads(model, architecture.trace(model)), architecture.input_size)
-    return head and (novelty, head)
+    return (novelty, head) if head else None
 
 
 def _architecture(run: Run) -> Architecture:

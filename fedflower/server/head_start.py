@@ -85,8 +85,8 @@ class HeadStart:
                 raise RunError(f"The sums of {self._fleet.describe([client])} have another shape than the others'.")
             total.update({name: total.get(name, 0) + array for name, array in arrays.items()})
 
-        replies = self._strategy.loop.ask_before_training(clients, question, given and {GIVEN: to_record(given)}, add)
-        return total, replies
+        records = {GIVEN: to_record(given)} if given else None
+        return total, self._strategy.loop.ask_before_training(clients, question, records, add)
 
     def _with_head(self, head: np.ndarray) -> Model:
         model, network, layers = from_record(self._strategy.loop.arrays), self._network, self._network.linear_head

@@ -210,3 +210,19 @@ def test_real_devices_fit_the_head_withhold_a_tiny_class_and_keep_the_backbone_f
     assert bits(unbroken.path) == bits(lora.path)
     spared = unbroken.metrics[0]["bytes_server"] - lora.metrics[0]["bytes_server"]
     assert spared == 2 * lora.info["frozen_bytes"]
+
+
+@pytest.mark.slow
+def test_a_sweep_sets_it_against_training_and_skips_it_when_repeated(tmp_path):
+    (file := tmp_path / "sweep.toml").write_text(
+        f'[base]\nmodel = "{MODEL["model"]}"\nnum-clients = 2\nnum-server-rounds = 2\nlocal-epochs = 1\n'
+        '[axes]\nstrategy = ["ridge", "fedavg"]'
+    )
+    written = []
+    for _ in range(2):
+        done = fedflower("sweep", file, "--out", tmp_path / "study")
+        assert done.returncode == 0, done.stderr
+        written.append(sorted(each.stat().st_mtime_ns for each in tmp_path.glob("study/runs/*/model.safetensors")))
+    assert len(written[0]) == 2 and written[0] == written[1]
+    assert "Ridge head" in (tmp_path / "study" / "report.html").read_text()
+    assert "of sums from each client" in fedflower("plan", *as_options(RIDGE)).stdout
