@@ -9,7 +9,8 @@ _LEAST_PER_ROUND, _USUAL_SHARE = 10, 0.1
 # docs/models.md has the measurements. BatchNorm lets a trained model take far larger steps.
 _USUAL_RATES = {"sgd": 0.1, "adamw": 1e-3}
 _FINE_TUNING_RATES = {"sgd": 1e-3, "adamw": 2e-5}
-_LORA_RATES = {"sgd": 0.01, "adamw": 5e-4}
+_LORA_RATES = {"sgd": 3e-3, "adamw": 1e-4}
+_BATCHNORM_LORA_RATES = {"sgd": 0.01, "adamw": 5e-4}
 _BATCHNORM_RATES = {"sgd": 0.03, "adamw": 1e-3}
 _FROZEN_BATCHNORM_RATES = {"sgd": 1e-3, "adamw": 5e-5}
 _LARGEST_ADAMW_RATE = 1e-3
@@ -37,8 +38,8 @@ def automatic_values(config: Any) -> dict[str, Any]:
 
 def rate_with_batchnorm(config: Any) -> float:
     """The rate for fine-tuning a model that has BatchNorm layers."""
-    if config.train_only != "all":
-        return float(config.learning_rate)
+    if config.train_only == "lora":
+        return _BATCHNORM_LORA_RATES[config.optimizer]
     is_frozen = config.batchnorm_statistics == "frozen"
     return (_FROZEN_BATCHNORM_RATES if is_frozen else _BATCHNORM_RATES)[config.optimizer]
 

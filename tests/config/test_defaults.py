@@ -181,6 +181,7 @@ def test_a_small_folder_gets_as_many_clients_as_it_fills(tmp_path):
         ({"model": "resnet18", "train-only": "head"}, ("sgd", 0.1, "model")),
         ({"model": "resnet18", "head-start": "ridge"}, ("adamw", 5e-5, "model")),
         ({"model": "resnet18", "train-only": "lora"}, ("adamw", 5e-4, "model")),
+        ({"model": "vit-small", "train-only": "lora"}, ("adamw", 1e-4, "model")),
         ({"model": "resnet18", "pretrained": False}, ("sgd", 0.1, "dataset")),
     ],
 )
