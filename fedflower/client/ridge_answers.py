@@ -74,7 +74,9 @@ class RidgeAnswers:
         solver = known[key]
         split, share = self._split, _OUTPUTS_TO_CALIBRATE / solver.total.mass.sum() / len(self._job.classes)
         groups = (split.pictures if split.groups is None else split.groups)[self._rows]
-        is_drawn = draws(groups, "calibration") < share
+        # Where a few large groups make up the data, the draws could leave none.
+        lots = draws(groups, "calibration")
+        is_drawn = lots < share if len(set(lots.tolist())) == len(lots) else lots <= max(share, lots.min())
         features, labels = self._features(self._rows[is_drawn]), self._labels[is_drawn]
         weights = self._given["class_weights"][labels]
         return {

@@ -40,6 +40,10 @@ _LEVELS = {
         "global model alone. A run that stops for want of a quorum tells how many answered.",
     },
 }
+_RIDGE = (
+    "Each site releases the sums of its images' features once, with Gaussian noise. Every feature has unit length, so "
+    "nothing is clipped, and the noise does not depend on the site's size."
+)
 _SHARED = {
     "Accountant": "Rényi differential privacy, by Google's dp-accounting. A round is paid for before it starts, and "
     "again if it runs again. The noise and the sampling start from the operating system's randomness, so no run "
@@ -58,6 +62,10 @@ def privacy_facts(groups: Sequence[Group]) -> dict[str, str]:
     levels, facts = sorted({run.config.dp_level for run in runs}), dict[str, str]()
     for level in levels:
         facts |= {name + f" ({level} level)" * (len(levels) > 1): text for name, text in _LEVELS[level].items()}
+    if all(run.config.is_ridge for run in runs):
+        facts = {name: _RIDGE if name == "Mechanism" else text for name, text in facts.items() if name != "Sizes"}
+    elif any(run.config.is_ridge for run in runs):
+        facts["Mechanism of a ridge head"] = _RIDGE
     for privacy in sorted((run.info["privacy"] for run in runs), key=lambda each: each["most_copies"]):
         facts |= {f"Not covered: {topic}": text for topic, text in shortfalls(privacy).items()}
     if not any(run.info.get("count_epsilon") for run in runs):

@@ -48,7 +48,7 @@ class HeadStart:
     def _exact(self, arrays: Model, weights: np.ndarray, clients: Sequence[int]) -> np.ndarray:
         solver = Solver(total := Sums.from_arrays(arrays))
         told = self._total(clients, CALIBRATION, arrays | {"class_weights": weights})[0]
-        if not told:
+        if not (told and told["losses"].any()):
             raise RunError("No client has helped to calibrate the head. Resume the run when they are back.")
         penalty, scale = np.unravel_index(told["losses"].argmin(), told["losses"].shape)
         self._strategy.extra_metrics |= {"ridge_lambda": PENALTIES[penalty], "ridge_scale": SCALES[scale]}
@@ -114,6 +114,6 @@ class HeadStart:
         if withheld := {client: int(told[WITHHELD]) for client, told in replies.metrics.items() if told.get(WITHHELD)}:
             images, devices = counted(sum(withheld.values()), "image"), self._fleet.describe(list(withheld))
             note(
-                f"The head lacks {images} of {devices}. A "
-                f"device leaves out a class with under {FEWEST_TO_HIDE_ONE} images, which its sums would give away."
+                f"The head lacks {images} of {devices}. A device leaves out a class with under "
+                f"{FEWEST_TO_HIDE_ONE} images, which its sums would give away."
             )

@@ -17,7 +17,7 @@ PARTS = [
 PUBLISHED = ["fed_dyn:FedDyn", "fed_nova:FedNova", "power_of_choice:PowerOfChoice", "ifca:Ifca"]
 CASES = [
     *({"strategy": name} for name in [*STRATEGIES, "outer_momentum:OuterMomentum"] if name != "ridge"),
-    {"strategy": "gossip", "train-only": "lora", "lora-rank": 8},
+    {"strategy": "gossip", "train-only": "lora", "lora-rank": 8, "head-start": "ridge"},
     *({"strategy": mode, **part} for mode in ("fedavg", "gossip") for part in PARTS),
     # Each rule under one mode. A shorter test below has each under four strategies.
     *({"strategy": ("gossip", "fedavg")[index % 2], "local-rule": name} for index, name in enumerate(RULES) if index),

@@ -14,9 +14,12 @@ from sklearn.preprocessing import normalize
 from fedflower.analysis import predict
 from fedflower.analysis.onnx_export import export_onnx
 from fedflower.base.errors import InputError
+from fedflower.client import ridge_answers
 from fedflower.config import Config
 from fedflower.data import load_dataset
 from fedflower.models.stored import load_model, preprocessor
+from fedflower.report.comparison import compare_runs
+from fedflower.report.privacy import privacy_facts
 from fedflower.runs.reader import load_run
 from tests.support import in_process
 from tests.support.live_fleet import LiveFleet
@@ -107,6 +110,8 @@ def test_a_private_head_is_one_release_that_devices_enter_in_their_books(digits,
     assert accountant.get_epsilon(1e-5) + spent["count_epsilon"] == pytest.approx(8, rel=0.01)
     assert [sorted(each) for each in answers] == [["gram", "length", "mass", "targets"]] * 2 + [["losses"]] * 2
     assert not any(each[name].numpy().any() for each in answers[:2] for name in ("mass", "length"))
+    facts = privacy_facts(compare_runs([run]).groups)
+    assert "releases the sums" in facts["Mechanism"] and "Sizes" not in facts
     assert run.accuracy()["final"] > 0.4 and not list(run.path.glob("unknown*"))
     (entry,) = json.loads((tmp_path / "0-state" / "privacy-spent.json").read_text()).values()
     assert entry["turns"] == [[[spent["noise_multiplier"], 1.0, 1], 1]]
@@ -226,3 +231,12 @@ def test_a_sweep_sets_it_against_training_and_skips_it_when_repeated(tmp_path):
     assert len(written[0]) == 2 and written[0] == written[1]
     assert "Ridge head" in (tmp_path / "study" / "report.html").read_text()
     assert "of sums from each client" in fedflower("plan", *as_options(RIDGE)).stdout
+
+
+def test_a_large_set_of_a_few_videos_is_calibrated_on_whole_ones(digits, tmp_path, monkeypatch):
+    monkeypatch.setattr(ridge_answers, "_OUTPUTS_TO_CALIBRATE", 1e-6)
+    rows = np.arange(600)
+    arrays = {"images": digits.train.images[rows], "labels": digits.train.labels[rows], "video_id": rows // 50}
+    np.savez(tmp_path / "frames.npz", **arrays)
+    run = in_process.run(tmp_path / "run", RIDGE | {"dataset": str(tmp_path / "frames.npz")})
+    assert run.metrics[0]["test_loss"] < 1 and run.accuracy()["final"] > 0.8
