@@ -220,7 +220,7 @@ def test_real_devices_fit_the_head_withhold_a_tiny_class_and_keep_the_backbone_f
 @pytest.mark.slow
 def test_a_sweep_sets_it_against_training_and_skips_it_when_repeated(tmp_path):
     (file := tmp_path / "sweep.toml").write_text(
-        f'[base]\nmodel = "{MODEL["model"]}"\nnum-clients = 2\nnum-server-rounds = 2\nlocal-epochs = 1\n'
+        f'model = "{MODEL["model"]}"\nnum-clients = 2\nnum-server-rounds = 2\nlocal-epochs = 1\n'
         '[axes]\nstrategy = ["ridge", "fedavg"]'
     )
     written = []
