@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_PADDING = 128 / 255
+from fedflower.data.decode import PADDING_GREY
 
 
 def fitted(images: Tensor, side: int, fit: str) -> Tensor:
@@ -15,7 +15,7 @@ def fitted(images: Tensor, side: int, fit: str) -> Tensor:
     shown = lengths.min().expand(2) if fit == "crop" else lengths
     rows, columns = (_scaling(centres[axis], lengths[axis], shown[axis], filled[axis], side) for axis in (0, 1))
     square = (rows @ (images @ columns.T).clamp(0, 1)).clamp(0, 1)
-    return square + _PADDING * (1 - rows.sum(1)[:, None] * columns.sum(1))
+    return square + PADDING_GREY / 255 * (1 - rows.sum(1)[:, None] * columns.sum(1))
 
 
 def _scaling(centres: Tensor, length: Tensor, shown: Tensor, filled: Tensor, side: int) -> Tensor:

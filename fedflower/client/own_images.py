@@ -55,7 +55,7 @@ class OwnImages:
             (rows,), held_out = hold_out(config, split, [np.arange(len(split))])
             return Rows(rows, held_out[0] if held_out else rows[:0])
         # The server hears how many are held out. So no class is corrected, and no other image has a say in one's side.
-        groups = split.pictures if split.groups is None else split.groups
+        groups = split.groups_or_pictures
         is_test = draws(groups, TEST_DRAW) < (0 if self.run.server_has_test or self.dataset.test else config.test_share)
         is_validation = ~is_test & (draws(groups, VALIDATION_DRAW) < config.validation_share)
         test, validation, train = map(np.flatnonzero, (is_test, is_validation, ~is_test & ~is_validation))

@@ -62,10 +62,7 @@ class RidgeAnswers:
     def _validation_losses(self) -> dict[str, Any]:
         rows = self._visit.validation_rows
         outputs, labels = self._features(rows) @ self._given["head"], self._split.labels[rows]
-        return {
-            "losses": losses_by_scale(outputs, labels, np.ones(len(rows)), float(self._given["images"][0]))[None],
-            "scored": len(rows),
-        }
+        return {"losses": losses_by_scale(outputs, labels, np.ones(len(rows)), float(self._given["images"][0]))[None]}
 
     def _calibration(self) -> dict[str, Any]:
         known = self._visit.run.decomposed  # a worker decomposes the totals once for all its clients
@@ -73,7 +70,7 @@ class RidgeAnswers:
             known[key] = Solver(Sums.from_arrays(self._given))
         solver = known[key]
         split, share = self._split, _OUTPUTS_TO_CALIBRATE / solver.total.mass.sum() / len(self._job.classes)
-        groups = (split.pictures if split.groups is None else split.groups)[self._rows]
+        groups = split.groups_or_pictures[self._rows]
         # Where a few large groups make up the data, the draws could leave none.
         lots = draws(groups, "calibration")
         is_drawn = lots < share if len(set(lots.tolist())) == len(lots) else lots <= max(share, lots.min())

@@ -99,7 +99,8 @@ def _leave_out_what_is_trained_on(source: Source, train: DecodedSplit, test: Dec
         )
     for at in np.flatnonzero(is_known):
         source.account.leave_out(test.source.describe(test.rows[at]), COPY if is_copy[at] else SAME_GROUP)
-    test.move(is_known)
+    if is_known.any():
+        test.move(is_known)
 
 
 def _class_notes(classes: Sequence[str], train: DecodedSplit, test: DecodedSplit | None) -> Iterator[str]:

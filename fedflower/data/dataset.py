@@ -34,6 +34,11 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def groups_or_pictures(self) -> np.ndarray:
+        """Without groups, only the copies of a picture belong together."""
+        return self.pictures if self.groups is None else self.groups
+
 
 @dataclass(frozen=True)
 class Reading:

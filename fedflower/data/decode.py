@@ -20,7 +20,7 @@ from fedflower.data.source import Encoded, Unavailable
 
 # Pillow's other formats include some that start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM")
-_PADDING = (128, 128, 128)
+PADDING_GREY = 128
 
 
 class Decoding(NamedTuple):
@@ -94,7 +94,7 @@ def _square(image: Image.Image, size: int, fit: str) -> Image.Image:
     if fit == "stretch":
         return image.resize((size, size))
     width, height = (max(1, round(side * size / max(image.size))) for side in image.size)
-    square = Image.new("RGB", (size, size), _PADDING)
+    square = Image.new("RGB", (size, size), (PADDING_GREY,) * 3)
     square.paste(image.resize((width, height)), ((size - width) // 2, (size - height) // 2))
     return square
 

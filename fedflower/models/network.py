@@ -63,7 +63,6 @@ class Network:
         calls = architecture.trace(module.to(self.dtype))
         self.head_names = architecture.heads(module, calls)
         self.head_name = self.head_names[-1]
-        self.has_adapters = adapters is not None
         if adapters:
             adapters.add_to(module, calls, self.head_names)
         elif fast:

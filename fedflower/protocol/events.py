@@ -137,16 +137,5 @@ def read_event(line: str) -> Event | None:
         return None
 
 
-def announce(topic: Topic, text: str) -> None:
-    """A line in the form of the prose, for programs that write their own."""
-    print(_prose(topic, text), end="", flush=True)
-
-
-def parse_announcement(line: str) -> tuple[Topic, str] | None:
-    """The parts of such a line, for programs that follow the prose of a plain `flwr run`."""
-    topic, _, text = line.rstrip("\r\n").partition(PREFIX)[2].partition(": ")
-    return (Topic(topic), text) if topic in list(Topic) else None
-
-
 def _prose(topic: Topic, text: str) -> str:
     return "".join(f"{PREFIX}{topic}: {line}\n" for line in text.splitlines())

@@ -48,7 +48,7 @@ def _write(experiment: Experiment, roster: Roster, folder: Path) -> None:
         solver = Solver(Sums.of(of_training, split.labels[rows], np.ones(classes)))
         histograms = [histogram(Novelty.of(solver).scores(of_validation))]
         if is_frozen:
-            groups = (split.pictures if split.groups is None else split.groups)[rows]
+            groups = split.groups_or_pictures[rows]
             histograms.append(
                 histogram(left_out_scores(solver, of_training, split.labels[rows], np.ones(len(rows)), groups))
             )
