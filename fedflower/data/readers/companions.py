@@ -9,6 +9,7 @@ from fedflower.base.errors import InputError
 from fedflower.config.keys.data import NONE
 from fedflower.data import names
 from fedflower.data.files import Parts
+from fedflower.data.readers.wrappers import subfolder_names
 
 _WORDS = (
     "(?:mask|seg|segmentation|segmap|label|labelmap|annotation|gt|groundtruth|truth|trimap|overlay|contour|outline"
@@ -26,11 +27,7 @@ def find_companions(root: Path, images: Sequence[Parts], missing_labels: str = "
     found = {(*folder, name) for folder, files in by_folder.items() for name in _beside_their_picture(files)}
     if missing_labels.lower() == NONE:
         return found
-    children: dict[Parts, set[str]] = defaultdict(set)
-    for folder in by_folder:
-        for level, name in enumerate(folder):
-            children[folder[:level]].add(name)
-    for parent, own in children.items():
+    for parent, own in subfolder_names(by_folder).items():
         for name in sorted(filter(_names_companions, own)):
             is_named = names.fold(name) in names.folded_list(missing_labels)
             if is_named or _goes_with_pictures(root, parent, name, own, by_folder):

@@ -7,12 +7,17 @@ from fedflower.data import names
 from fedflower.data.files import Parts
 
 
-def wrapping_folders(image_folders: Collection[Parts]) -> set[Parts]:
+def subfolder_names(image_folders: Collection[Parts]) -> dict[Parts, set[str]]:
+    """For each folder above these, the subfolders that lead to them."""
     children: dict[Parts, set[str]] = defaultdict(set)
     for folder in image_folders:
         for level, name in enumerate(folder):
             children[folder[:level]].add(name)
-    found = set()
+    return children
+
+
+def wrapping_folders(image_folders: Collection[Parts]) -> set[Parts]:
+    children, found = subfolder_names(image_folders), set()
     for parent, own in children.items():
         # Beside `sketches`, `photos` is a site or a class.
         are_plain = all(names.holds_pictures(name) or names.is_container(name) for name in own)
