@@ -18,6 +18,9 @@ class ExecutionKeys(Keys):
     transport: Literal["auto", "arrays"] = key(
         "auto", "`arrays` sends models by value even where a disk is shared", Role.OPERATION
     )
+    resident: Literal["auto", "on", "off"] = key(
+        "auto", "Whether clients' models stay in the workers' memory between rounds", Role.OPERATION
+    )
     cohort_size: int = key(0, "Clients that a worker trains as one batch; 0 chooses", ge=0, le=MAX_CLIENTS)
     checkpoint_seconds: float = key(
         0.0,
