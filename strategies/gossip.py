@@ -105,7 +105,9 @@ class Gossip(RoundStrategy):
     def is_left_out(self, sources: np.ndarray) -> np.ndarray:
         """Which of these clients have a model that is too old to mix."""
         patience = _PATIENCE_WITH_CODEC if self.loop.relay else 1
-        return np.isin(sources, [client for client, missed in self._rounds_missed.items() if missed >= patience])
+        if not self._rounds_missed:
+            return np.zeros(len(sources), dtype=bool)
+        return np.array([self._rounds_missed.get(int(source), 0) >= patience for source in sources], dtype=bool)
 
     def payload(self, server_round: int, clients: list[int]) -> RecordDict:
         # Until a round has finished, all clients have the first model.

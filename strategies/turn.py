@@ -10,6 +10,7 @@ from .model_stack import Models
 from .part import Structure
 from .transport.mailbox import Mailbox
 from .transport.messages import clients_of
+from .transport.records import configs_in
 
 
 class Turn:
@@ -32,7 +33,7 @@ class Turn:
     ) -> None:
         self.state, self.config, self.structure = state, config, structure
         self.client = clients_of(mailbox.content)[mailbox.slot]
-        self.server_round: int = mailbox.content.config_records["config"]["server-round"]  # type: ignore[assignment]
+        self.server_round: int = configs_in(mailbox.content)["config"]["server-round"]  # type: ignore[assignment]
         self.content = mailbox.content
         self.metrics: dict[str, float] = {}
         """Numbers for the server. An Update has them, and metrics.jsonl gets their means over the clients."""

@@ -16,13 +16,13 @@ from fedflower.base.errors import InputError
 from fedflower.client.causes import cause_of, is_simulated
 from fedflower.client.deadline import DeadlineExceeded, deadline
 from fedflower.client.loaded_run import LoadedRun
-from fedflower.client.ridge_answers import RidgeAnswers
+from fedflower.client.questions import answer_to
 from fedflower.client.visit import StorageError, Visit
 from fedflower.experiment.cohort_trial import choose_cohort
 from fedflower.experiment.worker import Task
 from fedflower.protocol.messages import HAS_STATE, TASK, TEST_TALLY, VALIDATION_TALLY, Job
-from fedflower.protocol.ridge import QUESTIONS
 from fedflower.strategies import Layout, Model, ReplyWriter, clients_of, defect, from_record, starting_model
+from fedflower.strategies.transport.records import arrays_in, configs_in
 from fedflower.training.device import free_memory, has_lost_its_gpu
 from fedflower.training.scoring import classify, tally
 
@@ -42,8 +42,8 @@ class Client:
 
     def train(self, content: RecordDict) -> RecordDict:
         reply, slots = ReplyWriter(content), range(len(clients_of(content)))
-        job, is_chain = self._job(content), bool(content.config_records["config"].get("chained"))
-        size = 1 if is_chain else cast(int, content.config_records.get(TASK, ConfigRecord()).get("cohort-size", 1))
+        job, is_chain = self._job(content), bool(configs_in(content)["config"].get("chained"))
+        size = 1 if is_chain else cast(int, configs_in(content).get(TASK, ConfigRecord()).get("cohort-size", 1))
         handed_on: Model | None = None
         for cohort in (slots[start : start + size] for start in slots[::size]):
             with self._sparing_the_others(reply, cohort), deadline(job.config.client_timeout * len(cohort)):
@@ -63,7 +63,7 @@ class Client:
         return reply.content
 
     def try_cohorts(self, content: RecordDict) -> RecordDict:
-        question, worker = content.config_records["config"], self._load(self._job(content), content).worker
+        question, worker = configs_in(content)["config"], self._load(self._job(content), content).worker
         free_bytes = free_memory(worker.network.device) * cast(float, question["gpu-share"])
         with self._watching_the_gpu():
             choice = choose_cohort(worker, cast(int, question["clients-per-worker"]), free_bytes)
@@ -71,40 +71,35 @@ class Client:
 
     def classify(self, content: RecordDict) -> RecordDict:
         """The server's own scoring, where the workers have the GPUs. A device tells nothing of single images."""
-        question, run = content.config_records["config"], self._load(self._job(content), content)
+        question, run = configs_in(content)["config"], self._load(self._job(content), content)
         if run.worker.has_own_data or question["fingerprint"] != run.fingerprint:
             raise InputError("its data differs from the server's")
         worker, rows = run.worker, np.frombuffer(cast(bytes, question["rows"]), "<i8")
         split = worker.dataset.test if question["classify"] == "test" else worker.dataset.train
         assert split is not None
         with self._watching_the_gpu():
-            worker.network.load(from_record(content.array_records["arrays"]))
+            worker.network.load(from_record(arrays_in(content)["arrays"]))
             loss_sum, classes = classify(worker.network, worker.data(split, rows))
         return RecordDict({"config": ConfigRecord({"loss-sum": loss_sum, "classes": classes.astype("<i8").tobytes()})})
 
     def answer_question(self, content: RecordDict) -> RecordDict:
         reply, job = ReplyWriter(content), self._job(content)
-        question = str(content.config_records["config"]["question"])
+        question = str(configs_in(content)["config"]["question"])
         for slot in range(len(clients_of(content))):
             with self._sparing_the_others(reply, [slot]), deadline(job.config.client_timeout):
-                visit, config = Visit(self._load(job, content), content, slot, self.node_config), job.config
-                if config.dp_level != "none" and not (
-                    config.is_ridge and config.dp_level == "image" and question in QUESTIONS
-                ):
-                    raise InputError("In a private run, a client answers no question.")
-                is_ridges = config.fits_ridge and question in QUESTIONS
-                reply.add_answer(slot, (RidgeAnswers(visit) if is_ridges else visit).answer(question))
+                visit = Visit(self._load(job, content), content, slot, self.node_config)
+                reply.add_answer(slot, answer_to(question, visit))
         return reply.content
 
     def evaluate(self, content: RecordDict) -> RecordDict:
         reply, job = ReplyWriter(content), self._job(content)
-        scores = cast(list[str], content.config_records["config"]["scores"])
+        scores = cast(list[str], configs_in(content)["config"]["scores"])
         for slot in range(len(clients_of(content))):
             with self._sparing_the_others(reply, [slot]), deadline(job.config.client_timeout):
                 run, metrics = self._load(job, content), {"num-examples": 0.0}
                 visit, worker = Visit(run, content, slot, self.node_config), run.worker
                 if {"global", "validation"} & set(scores):
-                    shared = content.array_records.get("global")
+                    shared = arrays_in(content).get("global")
                     worker.network.load(starting_model(content, slot) if shared is None else from_record(shared))
                 if "global" in scores and (test := worker.dataset.test):
                     metrics |= tally(worker.network, worker.data(test, worker.test_rows)).to_metrics(TEST_TALLY)
@@ -122,7 +117,7 @@ class Client:
         if self._has_lost_its_gpu:
             # Its last reply gave the cause. Ray starts a new worker for this message, and a device a new trainer.
             os._exit(1)
-        if (text := str(content.config_records["config"]["job"])) != self._job_text:
+        if (text := str(configs_in(content)["config"]["job"])) != self._job_text:
             self._parsed, self._job_text, self._loaded_run = Job.model_validate_json(text), text, None
         return self._parsed
 

@@ -21,6 +21,7 @@ from fedflower.runs.client_states import ClientStates
 from fedflower.strategies import Model, clients_of, from_record, part_of, slot_key, to_record, with_part
 from fedflower.strategies.arrays import without_parts
 from fedflower.strategies.transport.messages import Encoded
+from fedflower.strategies.transport.records import arrays_in, configs_in
 
 # These parts of a client's state are the strategy's. The rest is the local rule's.
 _TURN, _MAILBOX = "strategy/turn", "strategy/mailbox"
@@ -47,11 +48,11 @@ class Visit:
         node_config: UserConfig,
         handed_on: Model | None = None,
     ) -> None:
-        self.run, self.content, self.slot = run, content, slot
+        self.run, self.content, self.slot, self.node_config = run, content, slot, node_config
         self.client = clients_of(content)[slot]
-        self.server_round = cast(int, content.config_records["config"]["server-round"])
+        self.server_round = cast(int, configs_in(content)["config"]["server-round"])
         self.has_state = 0
-        self._instructions = content.config_records[slot_key(TASK, slot)]
+        self._instructions = configs_in(content)[slot_key(TASK, slot)]
         if self._instructions["fingerprint"] != run.fingerprint:
             raise InputError("its data differs from the data that the run began with")
         shared = self._instructions.get("state-folder")
@@ -121,7 +122,7 @@ class Visit:
 
     def _load_state(self) -> Model:
         if self._state_travels:
-            return from_record(self.content.array_records[slot_key(STATE, self.slot)])
+            return from_record(arrays_in(self.content)[slot_key(STATE, self.slot)])
         with StorageError.around():
             return self._states.load(self.client, cast(int, self._instructions["state-round"]))
 

@@ -20,6 +20,7 @@ from fedflower.server.budget import Budget
 from fedflower.server.frozen_weights import FrozenWeights
 from fedflower.server.roster import Roster
 from fedflower.strategies import DROPPED_OUT, FileStore, Fleet, Model, WindowedGrid, from_record, slot_key, to_record
+from fedflower.strategies.transport.records import arrays_in, configs_in, metrics_in
 
 MESSAGE_BYTES = 64 * 2**20
 MESSAGES_PER_WORKER = 3
@@ -85,7 +86,7 @@ class HostedFleet(Fleet):
         (reply,) = self.windowed(grid).send_and_receive([Message(content, self.roster.hosts[0], MessageType.QUERY)])
         if reply.has_error():
             raise HostError(f"{what} broke down ({' '.join(str(reply.error.reason).split())[-300:]})")
-        return reply.content.config_records["config"]
+        return configs_in(reply.content)["config"]
 
     def refresh(self, grid: Grid) -> None:
         self.roster.refresh(grid, self.failing)
@@ -160,9 +161,9 @@ class HostedFleet(Fleet):
             task["fingerprint"] = own_data
         elif inputs.dataset:
             # A personalised score follows the client's own labels, also where the images are pooled.
-            rows = inputs.rows if "scores" in content.config_records["config"] else inputs.training_rows
+            rows = inputs.rows if "scores" in configs_in(content)["config"] else inputs.training_rows
             task["fingerprint"], task["rows"] = inputs.dataset.fingerprint, rows[client].astype("<i8").tobytes()
-            if inputs.validation and content.config_records["config"].get("question") == CALIBRATION:
+            if inputs.validation and configs_in(content)["config"].get("question") == CALIBRATION:
                 task["validation-rows"] = inputs.validation[client].astype("<i8").tobytes()
         if self.budget and self.config.dp_level == "image":
             task.update(self.budget.instructions(client))
@@ -192,12 +193,12 @@ class HostedFleet(Fleet):
         self.frozen.counted(client)
 
     def accept(self, server_round: int, client: int, model: Model, content: RecordDict, slot: int) -> None:
-        if content.metric_records[slot_key("metrics", slot)].get(HAS_STATE):
+        if metrics_in(content)[slot_key("metrics", slot)].get(HAS_STATE):
             self.state_rounds[client] = server_round
             if self.roster.simulation and not self.shares_disk:
                 keep = [rounds.get(client, 0) for rounds in (self._checkpoint_rounds, self._upcoming_rounds)]
                 self.states.prune(client, server_round, keep)
-                self.states.save(client, server_round, from_record(content.array_records[slot_key(STATE, slot)]))
+                self.states.save(client, server_round, from_record(arrays_in(content)[slot_key(STATE, slot)]))
         self.on_model(server_round, client, model)
 
     def checkpoint_taken(self) -> None:

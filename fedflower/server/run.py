@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -52,8 +52,11 @@ from fedflower.server.summaries import conclude, explain_stop, introduce
 from fedflower.strategies import DamagedStoreError, QuorumError, RoundStrategy, Turn, from_record, to_record
 from fedflower.training.device import set_up_process
 
+Work = Callable[[Grid, Path, Experiment, Roster, Checkpoint], list[str]]
 
-def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
+
+def run_on_grid(grid: Grid, settings: Mapping[str, Any], work: Work | None = None) -> list[str]:
+    """`work` takes the place of training in a new run."""
     if settings.get("resume"):
         with locked(load_run(settings["resume"]).path):
             return _resume(grid, settings)
@@ -73,7 +76,7 @@ def run_on_grid(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
             inputs = _matched_to_devices(inputs, roster)
             experiment = replace(experiment or Experiment.prepare(inputs, roster.classes), inputs=inputs)
             check_disk(experiment, folder, simulated=roster.simulation is not None)
-            return _train(grid, folder, experiment, roster, write_new_run(folder, experiment, roster))
+            return (work or _train)(grid, folder, experiment, roster, write_new_run(folder, experiment, roster))
 
 
 def _resume(grid: Grid, settings: Mapping[str, Any]) -> list[str]:
@@ -145,7 +148,7 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
             write_config(folder, config)
             cut_metrics(folder, checkpoint.round)
             introduce(experiment, roster, checkpoint)
-            job = _job(load_run(folder), fleet, strategy)
+            job = job_of(load_run(folder), fleet, strategy)
             settle_cohort_size(grid, fleet, job, folder, checkpoint.round)
             let_workers_score(grid, fleet, job)
             run = RunContext(folder, experiment, job, fleet, checkpoint.round + 1)
@@ -212,7 +215,7 @@ def _code_changes(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
     return {"plugins": plugin_hashes(run.config, loaded_hash), "earlier_plugins": history}
 
 
-def _job(run: Run, fleet: HostedFleet, strategy: RoundStrategy) -> Job:
+def job_of(run: Run, fleet: HostedFleet, strategy: RoundStrategy) -> Job:
     has_own_turn, specs = strategy.client_turn is not Turn, plugin_specs(run.config)
     is_on_nodes = has_own_turn or strategy.local_rule is not None
     server_only = {"strategy": not is_on_nodes, "aggregator": not strategy.uses_graph, "server-optimizer": True}

@@ -12,6 +12,7 @@ from ..arrays import Layout, Model, defect, from_record, model_bytes
 from ..fleet import Fleet
 from ..result import EXAMPLES, Replies, Update
 from .messages import Encoded, encoded_reply, reply_file, slot_key
+from .records import arrays_in, configs_in, metrics_in
 from .traffic import Delivery, TrafficMeter
 
 DROPPED_OUT = "dropped out (simulated)"
@@ -48,9 +49,7 @@ class Exchange:
                 continue
             content = payload(clients)
             if "scores" not in config:
-                self._deliveries |= {
-                    c: self._meter.delivery(content, slot, c, is_servers) for slot, c in enumerate(clients)
-                }
+                self._deliveries |= self._meter.deliveries(content, clients, is_servers)
             content["config"] = ConfigRecord({**config, "server-round": self.server_round, "clients": clients})
             for slot, client in enumerate(clients):
                 self.fleet.attach(content, slot, client)
@@ -67,7 +66,7 @@ class Exchange:
             file = reply_file(content, self.fleet.store.folder, layout) if self.fleet.shares_disk else None
             for slot, client, metrics in self._slots(clients, content):
                 try:
-                    record = content.array_records.get(slot_key("arrays", slot))
+                    record = arrays_in(content).get(slot_key("arrays", slot))
                     if encoded := encoded_reply(content, slot):
                         model = decode(client, encoded)
                     else:
@@ -92,7 +91,7 @@ class Exchange:
     def answers(self, replies: Iterable[Message]) -> Iterator[tuple[int, dict[str, Any]]]:
         for clients, content in self._contents(replies):
             for slot, client, metrics in self._slots(clients, content):
-                record = content.array_records.get(slot_key("answer", slot))
+                record = arrays_in(content).get(slot_key("answer", slot))
                 arrays = {} if record is None else from_record(record)
                 if problem := defect(arrays, Layout.of(arrays)):
                     self._reasons[client] = problem
@@ -140,8 +139,8 @@ class Exchange:
 
     def _slots(self, clients: list[int], content: RecordDict) -> Iterator[tuple[int, int, Mapping[str, float]]]:
         for slot, client in enumerate(clients):
-            failure = content.config_records.get(slot_key("failure", slot))
-            record = content.metric_records.get(slot_key("metrics", slot), MetricRecord())
+            failure = configs_in(content).get(slot_key("failure", slot))
+            record = metrics_in(content).get(slot_key("metrics", slot), MetricRecord())
             metrics = {name: value for name, value in record.items() if not isinstance(value, list)}
             if failure is not None:
                 self._reasons[client] = _brief(str(failure.get("reason")))

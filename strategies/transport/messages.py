@@ -31,6 +31,7 @@ from ..mixing import SumCache
 from ..model_stack import Models
 from ..store import Store
 from ..store.model_file import LinkedModelFile, ModelFile
+from .records import arrays_in, configs_in
 
 Mixture = tuple[np.ndarray, np.ndarray]
 
@@ -48,7 +49,7 @@ def slot_key(name: str, slot: int) -> str:
 
 def clients_of(content: RecordDict) -> list[int]:
     """The client in each slot."""
-    return cast(list[int], content.config_records["config"]["clients"])
+    return cast(list[int], configs_in(content)["config"]["clients"])
 
 
 def pack_mixtures(
@@ -80,14 +81,14 @@ def pack_own_models(clients: Sequence[int], store: Store, by_reference: bool) ->
 
 
 def mixture_of(content: RecordDict, slot: int) -> Mixture | None:
-    record = content.config_records.get(slot_key("mixture", slot))
+    record = configs_in(content).get(slot_key("mixture", slot))
     if record is None:
         return None
     return np.frombuffer(cast(bytes, record["sources"]), "<i4"), np.frombuffer(cast(bytes, record["weights"]), "<f8")
 
 
 def has_neighbours(content: RecordDict, slot: int) -> bool:
-    record = content.config_records.get(slot_key("mixture", slot))
+    record = configs_in(content).get(slot_key("mixture", slot))
     return record is not None and not record.get("shared")
 
 
@@ -113,16 +114,16 @@ def received_models(content: RecordDict, slot: int = 0, cache: SumCache | None =
 
 def _own_record(content: RecordDict, slot: int) -> ArrayRecord:
     own = slot_key("arrays", slot)
-    return content.array_records[own if own in content else "arrays"]
+    return arrays_in(content)[own if own in content else "arrays"]
 
 
 def _mixed_models(content: RecordDict, slot: int, cache: SumCache | None) -> Models:
     sources, weights = cast(Mixture, mixture_of(content, slot))
-    generation = str(content.config_records[slot_key("mixture", slot)]["generation"])
+    generation = str(configs_in(content)[slot_key("mixture", slot)]["generation"])
 
     def read_record(source: int, name: str, start: int, block: np.ndarray) -> None:
         # The elements end an Array's bytes. Decoding it would copy every neighbour's whole model.
-        array = content.array_records[f"model.{source}"][name]
+        array = arrays_in(content)[f"model.{source}"][name]
         offset = len(array.data) - (math.prod(array.shape) - start) * block.itemsize
         block[:] = np.frombuffer(array.data, block.dtype, len(block), offset)
 
@@ -131,7 +132,7 @@ def _mixed_models(content: RecordDict, slot: int, cache: SumCache | None) -> Mod
         return models[places[0]] if len(places) else models.weighted_sum()
 
     store = _store_of(content)
-    layout = store.layout if store else _layout_of(content.array_records[f"model.{sources[0]}"])
+    layout = store.layout if store else _layout_of(arrays_in(content)[f"model.{sources[0]}"])
     reader = store.block_reader if store else lambda: nullcontext(read_record)
     models = Models(sources, weights, layout, reader, own_model, generation, cache)
     return models
@@ -141,11 +142,12 @@ def _layout_of(record: ArrayRecord) -> Layout:
     return Layout(tuple((name, array.dtype, tuple(array.shape)) for name, array in record.items()))
 
 
-def record_bytes(content: RecordDict, slot: int) -> int:
-    """The size of the arrays in a message that are meant for this slot, without its neighbours' models."""
-    kinds = {key.rpartition(".")[0] if key.rpartition(".")[2].isdecimal() else key for key in content.array_records}
-    own = (slot_key(kind, slot) if slot_key(kind, slot) in content else kind for kind in kinds - {"model", "change"})
-    return sum(_layout_of(content.array_records[key]).nbytes for key in own if key in content)
+def record_bytes(content: RecordDict, slots: int) -> list[int]:
+    """For each slot, the size of the arrays in a message that are meant for it, without its neighbours' models."""
+    sizes = {key: _layout_of(record).nbytes for key, record in arrays_in(content).items()}
+    kinds = {key.rpartition(".")[0] if key.rpartition(".")[2].isdecimal() else key for key in sizes}
+    kinds -= {"model", "change"}
+    return [sum(sizes.get(slot_key(kind, slot), sizes.get(kind, 0)) for kind in kinds) for slot in range(slots)]
 
 
 class ReplyWriter:
@@ -181,14 +183,14 @@ class ReplyWriter:
 
 
 def encoded_reply(content: RecordDict, slot: int) -> Encoded | None:
-    record = content.array_records.get(slot_key("encoded", slot))
+    record = arrays_in(content).get(slot_key("encoded", slot))
     if record is None:
         return None
-    return Encoded(from_record(record), str(content.config_records[slot_key("reference", slot)]["checksum"]))
+    return Encoded(from_record(record), str(configs_in(content)[slot_key("reference", slot)]["checksum"]))
 
 
 def reply_file(content: RecordDict, folder: Path, layout: Layout) -> LinkedModelFile | None:
-    record = content.config_records.get("reply-file")
+    record = configs_in(content).get("reply-file")
     name = Path(str(record["name"])).name if record else ""
     return LinkedModelFile(folder / name, layout) if name.startswith("reply-") else None
 
@@ -199,7 +201,7 @@ def array_bytes(content: RecordDict) -> int:
 
 
 def _store_of(content: RecordDict) -> ModelFile | None:
-    record = content.config_records.get("store")
+    record = configs_in(content).get("store")
     if record is None:
         return None
     return LinkedModelFile(Path(str(record["path"])), Layout.from_json(str(record["layout"])))

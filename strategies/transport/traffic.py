@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, cast
@@ -44,15 +44,21 @@ class TrafficMeter:
         """Note a message or a reply that passes through Flower."""
         self._relayed += array_bytes(content)
 
-    def delivery(self, content: RecordDict, slot: int, client: int, is_servers: bool = False) -> Delivery:
-        attached, models = self._strategy.fleet.attached_bytes(client), self._models(content, slot, client, is_servers)
-        return Delivery(models.download + attached, models.from_server + attached, models.peers, models.from_peers)
+    def deliveries(self, content: RecordDict, clients: Sequence[int], is_servers: bool = False) -> dict[int, Delivery]:
+        found = {}
+        for slot, (client, own) in enumerate(zip(clients, record_bytes(content, len(clients)), strict=True)):
+            attached = self._strategy.fleet.attached_bytes(client)
+            models = self._models(content, slot, client, own, is_servers)
+            found[client] = replace(
+                models, download=models.download + attached, from_server=models.from_server + attached
+            )
+        return found
 
-    def _models(self, content: RecordDict, slot: int, client: int, is_servers: bool) -> Delivery:
+    def _models(self, content: RecordDict, slot: int, client: int, own: int, is_servers: bool) -> Delivery:
         if slot_key(RELAY, slot) in content:
             from_server, peers, sizes = relayed_to(content, slot, self._size)
             return Delivery(from_server + sum(sizes), from_server, peers, sizes)
-        own, mixture = record_bytes(content, slot), mixture_of(content, slot)
+        mixture = mixture_of(content, slot)
         download = own + (len(set(mixture[0].tolist())) * self._size if mixture else 0)
         if is_servers or not self._strategy.uses_graph:
             return Delivery(download, download)
