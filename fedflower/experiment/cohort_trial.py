@@ -11,6 +11,7 @@ import torch
 
 from fedflower.experiment.cohorts import bytes_per_client
 from fedflower.experiment.worker import Task, Worker
+from fedflower.training.device import has_lost_its_gpu
 
 LARGEST_COHORT = 64  # a larger one gains little, and balances badly
 _MEMORY_SHARE = 0.5  # the rest is for stored models, images and the server's scoring
@@ -38,7 +39,7 @@ def choose_cohort(worker: Worker, clients: int, free_bytes: float) -> CohortChoi
         except torch.OutOfMemoryError:
             size = _even_size(clients, size // 2)
         except RuntimeError as error:
-            if "CUDA error" in str(error):  # the process can do nothing more with its GPU
+            if has_lost_its_gpu():
                 raise
             return CohortChoice(1, f"a trial of {size} together raised {' '.join(str(error).split()):.200}")
         torch.cuda.empty_cache()

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -133,8 +133,10 @@ class Network:
         finally:
             self.flat.requires_grad_(False)
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast, cache_enabled=False)
+    def autocast(self) -> AbstractContextManager[Any]:
+        if not self._autocast:
+            return nullcontext()
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
     def features_and_logits(self, images: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The head's input, a row per image, and its output."""
@@ -191,10 +193,21 @@ class Network:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The model as it travels. On a CPU, `weights` is a view that the next training overwrites."""
-        weights = {"weights": self.flat[self.travelling].cpu().numpy()}
-        return weights | self._counter_arrays() if self._frozen is None else weights
+        return {"weights": self.flat[self.travelling].cpu().numpy()} | self.other_arrays()
 
-    def load(self, model: Mapping[str, np.ndarray]) -> None:
+    def other_arrays(self) -> dict[str, np.ndarray]:
+        """What travels beside the weights."""
+        return self._counter_arrays() if self._frozen is None else {}
+
+    @contextmanager
+    def restored_afterwards(self) -> Iterator[None]:
+        """Undoes all that happens to the weights, statistics and counters within it, from a copy on the device."""
+        saved = [(tensor, tensor.clone()) for tensor in (self.flat, *self.counters.values())]
+        yield
+        for tensor, value in saved:
+            tensor.copy_(value)
+
+    def load(self, model: Mapping[str, np.ndarray | Tensor]) -> None:
         if self._frozen is not None:
             self.flat.copy_(self._frozen)  # the last client's rule may have changed them
         self.flat[self.travelling].copy_(as_tensor(model["weights"]))
@@ -223,11 +236,11 @@ class Network:
         values = [value.reshape(-1).long() for value in self.counters.values()]
         return {"counters": torch.cat(values).cpu().numpy()} if values else {}
 
-    def _load_counters(self, model: Mapping[str, np.ndarray]) -> None:
+    def _load_counters(self, model: Mapping[str, np.ndarray | Tensor]) -> None:
         for name, value in self._counter_values(model).items():
-            self.counters[name].copy_(value)
+            self.counters[name].copy_(value, non_blocking=True)
 
-    def _counter_values(self, model: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+    def _counter_values(self, model: Mapping[str, np.ndarray | Tensor]) -> dict[str, Tensor]:
         if "counters" not in model:
             return {}
         values = as_tensor(model["counters"]).split([counter.numel() for counter in self.counters.values()])
@@ -235,8 +248,10 @@ class Network:
         return {name: value.view(counter.shape).to(counter.dtype) for (name, counter), value in pairs}
 
 
-def as_tensor(array: np.ndarray) -> Tensor:
+def as_tensor(array: np.ndarray | Tensor) -> Tensor:
     """torch does not take read-only memory."""
+    if isinstance(array, Tensor):
+        return array
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 

@@ -27,11 +27,10 @@ class Ditto(LocalRule):
         self.received = self.network.flat.clone()
 
     def finish(self) -> None:
-        trained = {name: array.copy() for name, array in self.network.arrays().items()}
-        self.network.flat.copy_(self.state.get(PERSONAL, self.received))
-        self.trainer.fit(self._personal_gradients, self.segments, self.config.ditto_epochs, "ditto")
-        self.state[PERSONAL] = self.network.flat.clone()
-        self.network.load(trained)
+        with self.network.restored_afterwards():
+            self.network.flat.copy_(self.state.get(PERSONAL, self.received))
+            self.trainer.fit(self._personal_gradients, self.segments, self.config.ditto_epochs, "ditto")
+            self.state[PERSONAL] = self.network.flat.clone()
 
     def personalise(self) -> None:
         if PERSONAL in self.state:

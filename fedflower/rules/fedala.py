@@ -63,7 +63,6 @@ class FedAla(LocalRule):
 
     def _adapt(self) -> None:
         config, network = self.config, self.network
-        received = {name: array.copy() for name, array in network.arrays().items()}
         own = self.state[OWN]
         gap = self._read_top() - own
         epochs = 1 if BLEND in self.state else config.fedala_max_epochs
@@ -73,17 +72,17 @@ class FedAla(LocalRule):
 
         set_training_mode(config, network)
         epoch_losses: list[float] = []
-        while len(epoch_losses) < epochs and not self._settled(epoch_losses):
-            losses = []
-            for images, labels in self.trainer.batches(rng, among):
-                self._write_top(own + blend * gap)
-                loss = self.loss(images, labels)
-                step = config.fedala_eta * torch.cat(self.trainer.differentiate(loss, self.top)) * gap
-                blend = (blend - step.nan_to_num(0)).clamp(0, 1)
-                losses.append(loss.item())
-            epoch_losses.append(sum(losses) / len(losses) if losses else math.nan)
+        with network.restored_afterwards():  # these passes change running statistics
+            while len(epoch_losses) < epochs and not self._settled(epoch_losses):
+                losses = []
+                for images, labels in self.trainer.batches(rng, among):
+                    self._write_top(own + blend * gap)
+                    loss = self.loss(images, labels)
+                    step = config.fedala_eta * torch.cat(self.trainer.differentiate(loss, self.top)) * gap
+                    blend = (blend - step.nan_to_num(0)).clamp(0, 1)
+                    losses.append(loss.detach())
+                epoch_losses.append(sum(torch.stack(losses).tolist()) / len(losses) if losses else math.nan)
         self.state[BLEND] = blend
-        network.load(received)  # undoes what these passes did to running statistics
         self._write_top(own + blend * gap)
 
     def _settled(self, losses: list[float]) -> bool:

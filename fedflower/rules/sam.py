@@ -16,13 +16,11 @@ class Sam(LocalRule):
     def gradients(self, images: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
         loss, gradients = super().gradients(images, labels)
         # Restoring a copy is exact, and keeps the second pass out of BatchNorm's running statistics.
-        saved = [(tensor, tensor.clone()) for tensor in (self.network.flat, *self.network.counters.values())]
-        scale = self.config.sam_radius / (global_norm(gradients) + 1e-12)
-        for segment, gradient in zip(self.segments, gradients, strict=True):
-            self.network.flat[segment.span] += gradient * scale
-        _, gradients = super().gradients(images, labels)
-        for tensor, value in saved:
-            tensor.copy_(value)
+        with self.network.restored_afterwards():
+            scale = self.config.sam_radius / (global_norm(gradients) + 1e-12)
+            for segment, gradient in zip(self.segments, gradients, strict=True):
+                self.network.flat[segment.span] += gradient * scale
+            _, gradients = super().gradients(images, labels)
         return loss, gradients
 
     @staticmethod

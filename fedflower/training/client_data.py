@@ -13,6 +13,14 @@ Batch = tuple[Tensor, Tensor]
 
 _RESIDENT_BYTES = 256 * 2**20
 _PIXELS_AT_ONCE = 128 * 32 * 32
+_PIXELS_ON_A_GPU, _MOST_ON_A_GPU = 64 * 224**2, 1024
+
+
+def scoring_batch_size(input_size: int, device: torch.device) -> int:
+    """A CPU is fastest on what fits its cache, and a GPU needs enough to fill it."""
+    if device.type == "cpu":
+        return max(8, _PIXELS_AT_ONCE // input_size**2)
+    return max(8, min(_MOST_ON_A_GPU, _PIXELS_ON_A_GPU // input_size**2))
 
 
 class ClientData:
@@ -20,8 +28,9 @@ class ClientData:
         self, split: Split, rows: np.ndarray, preprocess: Preprocessor, input_size: int, device: torch.device
     ) -> None:
         self.split, self.rows, self.preprocess, self.device = split, rows, preprocess, device
-        self.labels = torch.from_numpy(np.array(split.labels[rows])).to(device)
+        self.labels = torch.from_numpy(np.array(split.labels[rows])).to(device, non_blocking=True)
         self._at_once = max(1, _PIXELS_AT_ONCE // input_size**2)
+        self._scored_at_once = scoring_batch_size(input_size, device)
         fits = len(rows) * np.prod(split.images.shape[1:]) <= _RESIDENT_BYTES
         self._resident = to_tensor(split.images[rows], device) if fits else None
 
@@ -44,7 +53,7 @@ class ClientData:
 
     def in_order(self, batch_size: int = 0, part: int = 0, parts: int = 1) -> Iterator[Batch]:
         """The images without augmentation. The batches are dealt in turn to `parts` readers."""
-        batch_size = batch_size or max(self._at_once, 8)
+        batch_size = batch_size or self._scored_at_once
         for start in range(part * batch_size, len(self), parts * batch_size):
             images, labels = self._take(np.arange(start, min(start + batch_size, len(self))))
             yield self.preprocess.test(images), labels

@@ -48,7 +48,8 @@ class Optimizer:
             name: [moment[segment.span] for segment in segments] for name, moment in moments.items() if name != STEPS
         }
         if STEPS in moments:
-            self._slices[STEPS] = [torch.tensor(float(moments[STEPS]), device=flat.device) for _ in segments]
+            taken = moments[STEPS].to(flat.device, torch.float32).reshape(())
+            self._slices[STEPS] = [taken.clone() for _ in segments]
 
     def step(self, gradients: list[Tensor], rate: float) -> None:
         config = self.config

@@ -43,9 +43,11 @@ def classify(network: Network, data: ClientData, threads: int = 1) -> tuple[floa
     with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
         parts = pool.map(classify_part, range(threads)) if threads > 1 else [classify_part(0)]
         batches = [batch for dealt in zip_longest(*parts) for batch in dealt if batch]
+    if not batches:
+        return 0.0, np.zeros(0, dtype=np.int64)
     # Read only now, so that no batch waits for a GPU.
-    predicted = np.concatenate([np.zeros(0, dtype=np.int64), *(classes.cpu().numpy() for _, classes in batches)])
-    return math.fsum(float(loss) for loss, _ in batches), predicted
+    losses, classes = zip(*batches, strict=True)
+    return math.fsum(torch.stack(losses).tolist()), torch.cat(classes).cpu().numpy()
 
 
 def fixed_sample(rows: np.ndarray, size: int) -> np.ndarray:

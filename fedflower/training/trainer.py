@@ -16,6 +16,7 @@ from fedflower.models.adapters import Adapters, is_adapter
 from fedflower.models.architectures import Architecture
 from fedflower.models.network import Network, Segment
 from fedflower.training.client_data import Batch, ClientData
+from fedflower.training.device import seed_draws
 from fedflower.training.optimizer import Optimizer, fresh_moments
 from fedflower.training.schedules import learning_rate
 
@@ -77,9 +78,7 @@ class Trainer:
         self.images_seen = 0
         self.has_used_its_loss = False
         # For dropout, and whatever else a model or a rule draws from torch.
-        torch.default_generator.manual_seed(seed := int(self.generator("torch").integers(2**63)))
-        if network.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        seed_draws(network.device, self.generator("torch"))
 
     def generator(self, purpose: str) -> np.random.Generator:
         return generator(self.config.seed, purpose, self.server_round, self.client)
@@ -116,7 +115,7 @@ class Trainer:
         for segment, parameter, gradient in zip(segments, parameters, found, strict=False):
             gradient = torch.zeros_like(parameter) if gradient is None else gradient
             # Autograd can return views of one tensor, as for a ViT's class token and positions on a single image.
-            storage = gradient.untyped_storage().data_ptr()
+            storage = gradient.untyped_storage()
             flat.append(segment.flattened(gradient.clone() if storage in storages else gradient).contiguous())
             storages.add(storage)
         if whole and found[-1] is not None:
