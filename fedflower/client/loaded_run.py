@@ -14,6 +14,7 @@ from fedflower.client.frozen_weights import frozen_weights
 from fedflower.client.node import device_budget
 from fedflower.client.own_images import Rows, copy_of_the_servers, own_images
 from fedflower.client.resident_models import ResidentModels
+from fedflower.client.site_demands import check_privacy, without_small_classes
 from fedflower.data import Dataset, cache, load_dataset, relabel
 from fedflower.experiment.worker import Worker, structure_of
 from fedflower.models.architectures import Architecture
@@ -32,7 +33,7 @@ from fedflower.training.trainer import network_for
 class LoadedRun:
     def __init__(self, job: Job, node_config: UserConfig, content: RecordDict) -> None:
         """`content` is the first message of the run that this process gets."""
-        self.job, config = job, job.config
+        self.job, self.node_config, config = job, node_config, job.config
         for spec, expected in job.plugin_hashes.items():
             if loaded_hash(spec) != expected:
                 raise TellableError(f"its copy of {spec} is missing, or differs from the server's")
@@ -44,6 +45,7 @@ class LoadedRun:
             own = own_images(node_config, config, job)
             dataset, self.fingerprint, rows = relabel(own.dataset, job.classes), own.fingerprint, own.rows
             dataset = dataset if rows.test is None else replace(dataset, test=dataset.train)
+            dataset, rows = without_small_classes(dataset, rows, config, node_config)
         else:
             dataset = _the_servers(job) if is_simulated() else copy_of_the_servers(node_config, job)
             self.fingerprint, rows = dataset.fingerprint, Rows(np.arange(len(dataset.train)), np.arange(0))
@@ -51,6 +53,8 @@ class LoadedRun:
         architecture = Architecture.of(config.replace(input_size=job.input_size), len(job.classes), job.image_size)
         network = network_for(config, architecture.build(), architecture, job.fast_path, training_device(config))
         self.worker = Worker(config, network, dataset, job.mean, job.std, job.traits, has_own_data, rows.test)
+        if self.budget:
+            check_privacy(job, network)
         if job.frozen_checksum:
             network.load_frozen(frozen_weights(job.frozen_checksum, content, node_config))
         self.structure = structure_of(network)
