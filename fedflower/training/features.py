@@ -35,7 +35,7 @@ class Features:
         """`settings` are all else that the features depend on."""
         assert network.linear_head is not None
         self._network, self._head, self._preprocess, self._settings = network, network.linear_head, preprocess, settings
-        self._dtype, kind = network.flat[:0].cpu().numpy().dtype, network.device.type
+        self._dtype, kind = network.flat[:0].cpu().numpy().dtype, "cpu" if network.device.type == "cpu" else "cuda"
         self._batch = max(1, min(_LARGEST_BATCH[kind], _PIXELS_AT_ONCE[kind] // network.architecture.input_size**2))
         self._backbone: Backbone | None = None
 
@@ -109,7 +109,7 @@ class FeatureData(ClientData):
 
     def __init__(self, split: Split, rows: np.ndarray, features: Features, device: torch.device) -> None:
         self.split, self.rows, self.device, self._features = split, rows, device, features
-        self.labels = torch.from_numpy(np.array(split.labels[rows])).to(device)
+        self.labels = torch.from_numpy(np.array(split.labels[rows])).to(device, non_blocking=True)
         self._values: Tensor | None = None
 
     def load(self, threads: int = 1) -> Tensor:
@@ -118,7 +118,8 @@ class FeatureData(ClientData):
         return self._values
 
     def epoch(self, batch_size: int, rng: np.random.Generator, among: np.ndarray | None = None) -> Iterator[Batch]:
-        order = torch.from_numpy(rng.permutation(len(self) if among is None else among)).to(self.device)
+        order = torch.from_numpy(rng.permutation(len(self) if among is None else among))
+        order = order.to(self.device, non_blocking=True)
         for start in range(0, len(order), batch_size):
             yield self.load()[order[start : start + batch_size]], self.labels[order[start : start + batch_size]]
 
