@@ -123,8 +123,9 @@ def evaluate(
     name, classes = str(dataset or run.config.dataset), tuple(run.info["classes"])
     truth, guesses = np.array(split.labels[rows]), np.concatenate(predicted)
     owners = np.full(len(rows), -1) if loaded.test_owners is None else loaded.test_owners[rows]
+    names = loaded.owner_names or [run.client_name(client) for client in range(run.config.num_clients)]
     sites = {
-        loaded.owner_names[owner]: Tally.of(truth[owners == owner], guesses[owners == owner])
+        names[owner]: Tally.of(truth[owners == owner], guesses[owners == owner])
         for owner in np.unique(owners[owners >= 0])
     }
     which = "best" if best else "final"

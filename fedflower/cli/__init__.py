@@ -4,6 +4,7 @@ import gc
 import io
 import signal
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -16,8 +17,10 @@ from fedflower.cli import (
     evaluate,
     fleet,
     keys,
+    overview,
     partition,
     plan,
+    presets,
     recommend,
     report,
     run,
@@ -32,35 +35,26 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 typer.core.HAS_RICH = False
 
 app = typer.Typer(
-    help="Train one image model across many data owners, centralized or by gossip.",
+    cls=overview.CommandsByJob,
+    callback=overview.options,
+    epilog="`fedflower run` alone trains a first model. `fedflower COMMAND --help` shows options and an example.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"max_content_width": 120},
 )
-for command in (
-    recommend.recommend,
-    run.run,
-    plan.plan,
-    run.resume,
-    studies.compare,
-    studies.sweep,
-    studies.stability,
-    check.check,
-    cka.cka,
-    report.report,
-    evaluate.evaluate,
-    evaluate.predict,
-    evaluate.export,
-    advise.advise,
-    topology.topology,
-    partition.partition,
-    keys.keys,
-    doctor.doctor,
-):
-    app.command()(command)
-app.add_typer(fleet.app, name="fleet")
+_JOBS: dict[str, list[Callable[..., None]]] = {
+    "Look at your data and decide": [recommend.recommend, partition.partition, topology.topology, advise.advise],
+    "Train": [run.run, run.resume, plan.plan],
+    "Compare methods": [studies.compare, studies.sweep, check.check, studies.stability, cka.cka],
+    "Use a finished run": [report.report, evaluate.evaluate, evaluate.predict, evaluate.export],
+    "Look things up": [presets.presets, keys.keys, doctor.doctor],
+}
+for job, commands in _JOBS.items():
+    for command in commands:
+        app.command(rich_help_panel=job)(command)
+app.add_typer(fleet.app, name="fleet", rich_help_panel="Work with real devices")
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from fedflower.client.own_images import Rows, copy_of_the_servers, own_images
 from fedflower.client.resident_models import ResidentModels
 from fedflower.client.site_demands import check_privacy, without_small_classes
 from fedflower.data import Dataset, cache, load_dataset, relabel
+from fedflower.data.looks import with_looks
 from fedflower.experiment.worker import Worker, structure_of
 from fedflower.models.architectures import Architecture
 from fedflower.protocol.messages import Job
@@ -48,6 +49,8 @@ class LoadedRun:
             dataset, rows = without_small_classes(dataset, rows, config, node_config)
         else:
             dataset = _the_servers(job) if is_simulated() else copy_of_the_servers(node_config, job)
+            if config.feature_skew and dataset.fingerprint != job.fingerprint:
+                raise TellableError("its images or their partition differ from the server's, and so would their looks")
             self.fingerprint, rows = dataset.fingerprint, Rows(np.arange(len(dataset.train)), np.arange(0))
         self.own_rows, self.own_validation_rows = rows.train, rows.validation
         architecture = Architecture.of(config.replace(input_size=job.input_size), len(job.classes), job.image_size)
@@ -88,4 +91,5 @@ class LoadedRun:
 def _the_servers(job: Job) -> Dataset:
     """A worker may start late in a run, when the folder has other images than the server read."""
     cached = cache.open_kept(Path(job.cache_entry)) if job.cache_entry else None
-    return cached if cached and cached.fingerprint == job.fingerprint else load_dataset(job.config)
+    dataset = cached and with_looks(job.config, cached)
+    return dataset if dataset and dataset.fingerprint == job.fingerprint else load_dataset(job.config)

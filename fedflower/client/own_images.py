@@ -17,10 +17,12 @@ from fedflower.base.text import counted
 from fedflower.client.causes import SEE_LOG, TellableError, gist, log
 from fedflower.client.state import fingerprint_key, make_state_folder, state_folder
 from fedflower.config import Config
-from fedflower.data import Dataset, cache, load_dataset
+from fedflower.data import Dataset, cache
 from fedflower.data.account import COMPANION, COPY, SAME_GROUP, UNREADABLE
 from fedflower.data.dataset import fingerprint_of
 from fedflower.data.holding_out import TEST_DRAW, VALIDATION_DRAW, draws, hold_out
+from fedflower.data.loading import plain_dataset
+from fedflower.data.looks import with_looks
 from fedflower.privacy.refusals import check_scaling
 from fedflower.protocol.messages import Job
 from fedflower.protocol.nodes import NodeQuery
@@ -70,6 +72,8 @@ def own_images(
     def described(dataset: Dataset) -> OwnImages:
         return OwnImages(dataset, _told_fingerprint(dataset, config, node_config, run), config, run)
 
+    if config.feature_skew:
+        raise TellableError("feature-skew changes the images that the server deals, and this device has its own")
     path = str(node_config["dataset"])
     folder = _kept_folder(node_config, run.run_id, path)
     if (kept := cache.open_kept(folder)) and (known is None or described(kept).fingerprint in known):
@@ -88,10 +92,11 @@ def copy_of_the_servers(node_config: UserConfig, job: Job) -> Dataset:
     """The data set of a device that trains on the rows that the server deals it."""
     folder = _kept_folder(node_config, job.run_id, "")
     if kept := cache.open_kept(folder):
-        return kept
-    dataset = _read(job.config)
+        return with_looks(job.config, kept)
+    plain = _read(job.config)
+    dataset = with_looks(job.config, plain)
     if dataset.fingerprint == job.fingerprint and os.path.exists(os.path.expanduser(job.config.dataset)):
-        _keep(dataset, folder)
+        _keep(plain, folder)
     return dataset
 
 
@@ -109,7 +114,7 @@ def told_notes(dataset: Dataset) -> tuple[str, ...]:
 
 
 def _read(config: Config, is_part: bool = False) -> Dataset:
-    dataset = load_dataset(config.replace(skip_unreadable=True), is_part)
+    dataset = plain_dataset(config.replace(skip_unreadable=True), is_part)
     for line in (*dataset.notes, *dataset.skipped):
         log(line)
     if (count := dataset.reading.left_out.get(UNREADABLE)) and not config.skip_unreadable:

@@ -1,17 +1,20 @@
 """The config of one run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ConfigDict, ValidationError, model_validator
 
 from fedflower.base.errors import InputError
+from fedflower.base.plugins import is_plugin
 from fedflower.config.automatic import automatic_values
 from fedflower.config.catalogue import KEYS, canonical_key, kebab, keys_where
+from fedflower.config.hints import setting_for
 from fedflower.config.keys import AllKeys
+from fedflower.config.keys.data import DEVICE_DATA
 from fedflower.config.keys.declaration import AUTO
 from fedflower.config.options import folded
-from fedflower.config.values import Scalar, explain, not_one_of, parse_ranges, tidy
+from fedflower.config.values import Scalar, explain, not_one_of, parse_ranges, plain, tidy
 
 if TYPE_CHECKING:
     from fedflower.strategies import Traits
@@ -53,6 +56,9 @@ class Config(AllKeys):
     def changes(self) -> dict[str, Scalar]:
         """The keys that differ from their defaults."""
         return {key: value for key, value in self.to_dict().items() if value != KEYS[key].default}
+
+    def __repr_args__(self) -> Iterable[tuple[str, Scalar]]:
+        return ((key.replace("-", "_"), value) for key, value in self.changes().items() if key != "topology-data")
 
     @property
     def traits(self) -> "Traits":
@@ -97,6 +103,10 @@ class Config(AllKeys):
     def kept_clients(self) -> list[int]:
         return [client for client in parse_ranges("keep-clients", self.keep_clients) if client < self.num_clients]
 
+    @property
+    def left_out(self) -> list[int]:
+        return parse_ranges("left-out-clients", self.left_out_clients)
+
     def fault_of(self, client: int) -> str:
         """The fault that a client simulates. Empty for an honest one."""
         return self.fault if client in parse_ranges("faulty-clients", self.faulty_clients) else ""
@@ -107,7 +117,7 @@ class Config(AllKeys):
 
     @classmethod
     def _checked(cls, tidied: Mapping[str, Any], typed: Mapping[str, Any]) -> Self:
-        settings = folded({canonical_key(key): value for key, value in typed.items()}, tidied)
+        settings = folded({canonical_key(key): plain(value) for key, value in typed.items()}, tidied)
         changes = {key: tidy(key, value) for key, value in settings.items()}
         try:
             return cls.model_validate({**tidied, **changes})
@@ -128,6 +138,14 @@ class Config(AllKeys):
             value = getattr(self, name.replace("-", "_"))
             if value != KEYS[name].default and ":" not in value and value not in KEYS[name].choices:
                 raise ValueError(not_one_of(name, value))
+        if setting := setting_for("local-rule", self.local_rule):
+            raise ValueError(f"{self.local_rule} is no local rule. For that, set {setting}.")
+        if self.has_own_partition and not (self.partition.lower().endswith(".json") or is_plugin(self.partition)):
+            raise ValueError(not_one_of("partition", self.partition))
+        if self.feature_skew and self.dataset == DEVICE_DATA:
+            raise ValueError("feature-skew changes the images that the server deals, and devices keep their own.")
+        if self.feature_skew and self.substitution:
+            raise ValueError("A twin run's further image would lack its client's look. Set feature-skew = 0.")
         is_counted = not self.is_auto("num-clients")
         if is_counted and self.clients_per_round > self.num_clients:
             raise ValueError(
@@ -136,9 +154,13 @@ class Config(AllKeys):
         if outside := [number for number in self.kept_rounds if not 1 <= number <= self.num_server_rounds]:
             raise ValueError(f"keep-rounds names round {outside[0]}. Choose from 1 to {self.num_server_rounds}.")
         parse_ranges("keep-clients", self.keep_clients)
-        last = max(parse_ranges("faulty-clients", self.faulty_clients), default=0)
-        if is_counted and last >= self.num_clients:
-            raise ValueError(f"faulty-clients names client {last}. Choose from 0 to {self.num_clients - 1}.")
+        for name, text in {"faulty-clients": self.faulty_clients, "left-out-clients": self.left_out_clients}.items():
+            if (last := max(parse_ranges(name, text), default=0)) >= self.num_clients and is_counted:
+                raise ValueError(f"{name} names client {last}. Choose from 0 to {self.num_clients - 1}.")
+        if is_counted and len(self.left_out) == self.num_clients:
+            raise ValueError("left-out-clients names every client, so none would train.")
+        if self.left_out and self.dp_level != "none":
+            raise ValueError("left-out-clients does not work in a private run. Set dp-level = none.")
         if self.momentum and self.optimizer != "sgd":
             raise ValueError("momentum belongs to optimizer = sgd. Set momentum = 0 for adamw.")
         return self

@@ -1,12 +1,14 @@
 """Values as people type them, and what to say when they are wrong."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import ErrorDetails
 
-from fedflower.base.errors import InputError, did_you_mean
+from fedflower.base.errors import InputError
 from fedflower.config.catalogue import KEYS, kebab
+from fedflower.config.hints import key_hint, value_hint
 from fedflower.config.keys.declaration import AUTO, MAX_ROUNDS
 
 Scalar = bool | int | float | str
@@ -34,6 +36,18 @@ def parse_ranges(key: str, text: str) -> list[int]:
     return sorted(numbers)
 
 
+def plain(value: Any) -> Any:
+    """NumPy's numbers and arrays as Python's own, and a tuple or a range as a list."""
+    if isinstance(value, Mapping):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0):
+        return [plain(item) for item in value]
+    if not hasattr(value, "item") or callable(value):
+        return value
+    # A float32 that was typed as 0.1 holds 0.10000000149.
+    return float(f"{value.item():.7g}") if str(getattr(value, "dtype", "")).endswith("float32") else value.item()
+
+
 def tidy(name: str, value: Any) -> Any:
     if (key := KEYS.get(name)) is None:
         return value
@@ -58,8 +72,9 @@ def tidy(name: str, value: Any) -> Any:
 
 def not_one_of(name: str, value: object) -> str:
     key = KEYS[name]
-    allowed = ", ".join(key.choices) + (" or module:Class" if key.plugin else "")
-    return f"{name} = {value!r} is not one of {allowed}.{did_you_mean(str(value), key.choices)}"
+    others = {"class": " or module:Class", "function": ", a .json file or module:function", None: ""}[key.plugin]
+    allowed = ", ".join(key.choices) + others
+    return f"{name} = {value!r} is not one of {allowed}.{value_hint(name, str(value))}"
 
 
 def explain(problem: ErrorDetails) -> str:
@@ -67,7 +82,7 @@ def explain(problem: ErrorDetails) -> str:
         return str(problem["ctx"]["error"])
     name, value = str(problem["loc"][0]), problem["input"]
     if problem["type"] == "extra_forbidden":
-        return f"Unknown key {name!r}.{did_you_mean(name, KEYS)} `fedflower keys` lists them all."
+        return f"Unknown key {name!r}.{key_hint(name)} `fedflower keys` lists them all."
     if problem["type"] == "literal_error":
         return not_one_of(name, value)
     requirement = problem["msg"].replace("Input should", "it must").replace("String should", "it must")

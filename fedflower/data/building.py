@@ -1,5 +1,6 @@
 """Builds a cache entry from a source: decodes it, and keeps its test images apart from all that is trained on."""
 
+import json
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -51,7 +52,9 @@ def write_arrays(source: Source, folder: Path, size: int, config: Config) -> cac
     if "test" in splits and not has_exact_shares:
         _leave_out_what_is_trained_on(source, train, splits["test"])
     for name, split in splits.items():
-        arrays = {"labels": split.labels, "owners": split.owners, "pictures": split.pictures}
+        (folder / f"{name}.names").write_text(json.dumps([split.source.describe(row) for row in split.rows.tolist()]))
+        rows = split.rows if split.source.source_rows is None else split.source.source_rows[split.rows]
+        arrays = {"labels": split.labels, "owners": split.owners, "pictures": split.pictures, "rows": rows}
         for kind, values in (arrays | ({} if has_exact_shares else {"groups": split.groups})).items():
             if values is not None:
                 values.astype(cache.ARRAY_TYPES[kind]).tofile(folder / f"{name}.{kind}")

@@ -22,9 +22,9 @@ from fedflower.base.errors import InputError
 from fedflower.base.text import counted
 from fedflower.data.dataset import Dataset, Reading, Split, fingerprint_of
 
-FORMAT_VERSION = 4  # raise it when any source is read in another way
+FORMAT_VERSION = 5  # raise it when any source is read in another way
 MANIFEST = "manifest.json"
-ARRAY_TYPES = {"labels": "<i8", "owners": "<i8", "pictures": "<u8", "groups": "<u8"}
+ARRAY_TYPES = {"labels": "<i8", "owners": "<i8", "pictures": "<u8", "groups": "<u8", "rows": "<i8"}
 # Stored runs must find their fingerprint again, so files that came later do not count.
 _FINGERPRINTED = ("train.images", "train.labels", "train.owners", "test.images", "test.labels")
 _SPARE_BYTES = 64 * 2**20
@@ -66,9 +66,14 @@ def open_entry(folder: Path, stamp: str) -> Entry | None:
 
 
 def folder_of(dataset: Dataset) -> Path:
-    images = dataset.train.images
+    images = getattr(dataset.train.images, "plain", dataset.train.images)  # under `feature-skew`, it wraps the file
     assert isinstance(images, np.memmap)
     return Path(str(images.filename)).parent
+
+
+def image_names(dataset: Dataset, split: str) -> list[str]:
+    """What a message would call each image of `train` or `test`: its file, or its row."""
+    return list(json.loads((folder_of(dataset) / f"{split}.names").read_bytes()))
 
 
 def keep(dataset: Dataset, folder: Path, kept_before: Iterable[Path] = ()) -> None:
@@ -202,7 +207,7 @@ def _map_dataset(folder: Path, contents: EntryFacts, digests: dict[str, str]) ->
             if len(labels)
             else np.empty(shape, np.uint8)
         )
-        return Split(images, labels, array(name, "pictures"), array(name, "groups"))
+        return Split(images, labels, array(name, "pictures"), array(name, "groups"), array(name, "rows"))
 
     mean, std, reading = contents.mean, contents.std, Reading(**contents.reading)
     hashed = {name: digest for name, digest in digests.items() if name in _FINGERPRINTED}

@@ -30,9 +30,18 @@ class Split:
     """A hash of each image's pixels."""
     groups: np.ndarray | None = None
     """A hash that the images share which must stay on one side. A set with exact shares has none."""
+    source_rows: np.ndarray | None = None
+    """Each image's row in the source, before any was held out or left out."""
+    looks: np.ndarray | None = None
+    """Under `feature-skew`, a hash of each image's look. `pictures` and `groups` are those of the unchanged images."""
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def appearances(self) -> np.ndarray:
+        """A hash of each image as a model sees it."""
+        return self.pictures if self.looks is None else self.pictures ^ self.looks
 
     @property
     def groups_or_pictures(self) -> np.ndarray:
@@ -69,7 +78,7 @@ class Dataset:
     skipped: tuple[str, ...] = ()
     """Every row or image that was left out, with its reason."""
     test_owners: np.ndarray | None = None
-    """With `partition = natural`, each test row's index into `owner_names`; NO_OWNER where it is no client's."""
+    """With `partition = natural` or `feature-skew`, each test row's client; NO_OWNER where it is no client's."""
     notes: tuple[str, ...] = ()
     """What a run must say about the data at its start, in whole sentences."""
     pixel_range: str = AUTO_RANGE

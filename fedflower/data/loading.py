@@ -15,6 +15,7 @@ from fedflower.config.catalogue import keys_where
 from fedflower.config.keys.data import AUTO_RANGE, FULL_RANGE, NONE
 from fedflower.data import cache
 from fedflower.data.dataset import Dataset, fingerprint_of
+from fedflower.data.looks import with_looks
 from fedflower.data.pixels import USUAL_RANGES
 from fedflower.data.readers import Origin, find_origin
 
@@ -37,6 +38,11 @@ def with_stored_range(config: Config, info: Mapping[str, Any]) -> Config:
 
 def load_dataset(config: Config, is_part: bool = False) -> Dataset:
     """With `is_part` these are only some of a run's images, such as one device's, and may not choose a scaling."""
+    return with_looks(config, plain_dataset(config, is_part))
+
+
+def plain_dataset(config: Config, is_part: bool = False) -> Dataset:
+    """The images without `feature-skew`, which needs to know the clients."""
     origin = find_origin(config)
     entry = _open_alike(origin, config) or _decode(origin, config)
     if entry.unreadable and not config.skip_unreadable:

@@ -4,12 +4,12 @@ import re
 
 from fedflower.config import KEYS, Config
 from fedflower.data import names
-from fedflower.data.loading import cached_dataset, load_dataset
+from fedflower.data.loading import cached_dataset, plain_dataset
 from fedflower.data.readers import find_origin
 from fedflower.data.readers.columns import NoOwnersError
 from fedflower.data.readers.site_folders import has_site_folders
 
-_DEALING_KEYS = ("dirichlet-alpha", "samples-per-client")
+_DEALING_KEYS = ("dirichlet-alpha", "samples-per-client", "size-skew")
 
 
 def with_partition(config: Config) -> Config:
@@ -34,7 +34,7 @@ def _follows_owners(config: Config) -> bool:
         if not names.usual_column(unused, names.CLIENT_COLUMNS):
             return False
     try:
-        owners = len(load_dataset(config.replace(partition="natural")).owner_names)
+        owners = len(plain_dataset(config.replace(partition="natural")).owner_names)
     except NoOwnersError:
         return False
     return owners > 1 if config.is_auto("num-clients") else owners == config.num_clients

@@ -35,6 +35,8 @@ class EncodedSplit:
     owners: np.ndarray | None = None
     groups: np.ndarray | None = None
     """A hash of each row's patient or other group, where the data names any."""
+    source_rows: np.ndarray | None = None
+    """Each row's number in the whole source, where the split is only a part of that."""
 
 
 @dataclass(frozen=True)

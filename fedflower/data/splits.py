@@ -1,6 +1,7 @@
 """Deals training rows to clients. Clients are served in order, so a smaller population is a prefix of a larger one."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from fedflower.base.seeds import generator
 from fedflower.base.text import counted
 from fedflower.config import Config
 from fedflower.data.dataset import Dataset
+from fedflower.data.own_partition import own_partition
 
 MAX_DEALT_ROWS = 100_000_000
 _OR_COPIES = "or set dirichlet-disjoint = false to deal images more than once"
@@ -18,17 +20,19 @@ def split_clients(config: Config, dataset: Dataset) -> list[np.ndarray]:
     """Each client's rows of the training split."""
     if config.partition == "natural":
         return _natural(config.num_clients, dataset)
-    size = _client_size(config, len(dataset.train))
+    if config.has_own_partition:
+        return own_partition(config, dataset)
+    sizes = _client_sizes(config, _client_size(config, len(dataset.train))).tolist()
     labels = dataset.train.labels
     pools = _Pools(np.zeros_like(labels) if config.partition == "iid" else labels, generator(config.seed, "pools"))
     if config.partition == "iid":
-        return [pools.take(np.array([size])) for _ in range(config.num_clients)]
+        return [pools.take(np.array([size])) for size in sizes]
     if config.partition == "labels":
-        return _consecutive_labels(pools, config, size)
+        return _consecutive_labels(pools, config, sizes)
     rng = generator(config.seed, "dirichlet")
     return [
         pools.take(_dirichlet_counts(pools, size, config.dirichlet_alpha, config.dirichlet_disjoint, rng))
-        for _ in range(config.num_clients)
+        for size in sizes
     ]
 
 
@@ -89,6 +93,23 @@ def _client_size(config: Config, images: int) -> int:
     return size
 
 
+def _client_sizes(config: Config, mean: int) -> np.ndarray:
+    """They follow the quantiles of a log-normal distribution, so every seed has the same sizes, in another order."""
+    clients = config.num_clients
+    if not config.size_skew:
+        return np.full(clients, mean)
+    quantiles = np.array([NormalDist().inv_cdf((place + 0.5) / clients) for place in range(clients)])
+    sizes = _shared(clients * mean, np.exp(config.size_skew * quantiles))
+    return generator(config.seed, "sizes").permutation(sizes)
+
+
+def _shared(total: int, weights: np.ndarray) -> np.ndarray:
+    """Whole parts of `total`. Each weight gets one, as far as there are enough, and its share of the rest."""
+    first = np.arange(len(weights)) < total
+    ends = np.rint(np.cumsum(weights) / weights.sum() * (total - first.sum())).astype(np.int64)
+    return first + np.diff(ends, prepend=0)
+
+
 def _dirichlet_counts(pools: _Pools, size: int, alpha: float, disjoint: bool, rng: np.random.Generator) -> np.ndarray:
     """Multinomial(size, q) with q ~ Dirichlet(alpha); if disjoint, q is renormalised over the classes with stock."""
     classes = len(pools.sizes)
@@ -104,7 +125,7 @@ def _dirichlet_counts(pools: _Pools, size: int, alpha: float, disjoint: bool, rn
     return counts
 
 
-def _consecutive_labels(pools: _Pools, config: Config, size: int) -> list[np.ndarray]:
+def _consecutive_labels(pools: _Pools, config: Config, sizes: list[int]) -> list[np.ndarray]:
     """Client i holds labels i, i + 1, ... in equal parts, with the remainder on the first of them."""
     classes, clients, labels_per_client = len(pools.sizes), config.num_clients, config.labels_per_client
     if labels_per_client > classes:
@@ -112,15 +133,19 @@ def _consecutive_labels(pools: _Pools, config: Config, size: int) -> list[np.nda
             f"labels-per-client = {labels_per_client} exceeds the {classes} classes with training images. Lower it."
         )
     if config.dirichlet_disjoint and not config.samples_per_client:
+        if config.size_skew:
+            return _whole_classes_by_size(pools, np.array(sizes), labels_per_client)
         return _whole_classes(pools, clients, np.arange(classes) < labels_per_client)
-    first = np.zeros(classes, dtype=np.int64)
-    first[:labels_per_client] = size // labels_per_client
-    first[: size % labels_per_client] += 1
-    rows = [pools.take(np.roll(first, client)) for client in range(clients)]
+    rows = []
+    for client, size in enumerate(sizes):
+        counts = np.zeros(classes, dtype=np.int64)
+        counts[:labels_per_client] = size // labels_per_client
+        counts[: size % labels_per_client] += 1
+        rows.append(pools.take(np.roll(counts, client)))
     if config.dirichlet_disjoint and (short := pools.taken - pools.sizes).max() > 0:
         raise InputError(
-            f"samples-per-client = {size} needs {pools.taken[short.argmax()]:,} images of a class that has "
-            f"{pools.sizes[short.argmax()]:,}. Lower it, leave it out, {_OR_COPIES}."
+            f"samples-per-client = {config.samples_per_client} needs {pools.taken[short.argmax()]:,} images of a class "
+            f"that has {pools.sizes[short.argmax()]:,}. Lower it, leave it out, {_OR_COPIES}."
         )
     return rows
 
@@ -134,6 +159,14 @@ def _whole_classes(pools: _Pools, clients: int, first_holds: np.ndarray) -> list
         rows.append(pools.take(holds * -((pools.taken - pools.sizes) // np.maximum(1, holders))))
         holders -= holds
     return rows
+
+
+def _whole_classes_by_size(pools: _Pools, sizes: np.ndarray, labels_per_client: int) -> list[np.ndarray]:
+    counts = np.zeros((len(sizes), len(pools.sizes)), dtype=np.int64)
+    for label, images in enumerate(pools.sizes):
+        if (holds := (label - np.arange(len(sizes))) % len(pools.sizes) < labels_per_client).any():
+            counts[holds, label] = _shared(images, sizes[holds])
+    return list(map(pools.take, counts))
 
 
 def _natural(clients: int, dataset: Dataset) -> list[np.ndarray]:

@@ -1,10 +1,12 @@
 """Settles the keys that are left at `auto`, from the data, the first weights and the method."""
 
 from fedflower.base.errors import InputError
+from fedflower.base.plugins import is_plugin
 from fedflower.base.text import counted
 from fedflower.config import DEVICE_DATA, Config, parse_ranges
 from fedflower.config.automatic import fine_tunes, rate_with_batchnorm
-from fedflower.data import load_dataset
+from fedflower.data.loading import plain_dataset
+from fedflower.data.own_partition import own_partition
 from fedflower.data.owners import with_partition
 from fedflower.models.provenance import has_batchnorm, provenance_of, seen_size
 from fedflower.strategies import Parts
@@ -38,7 +40,7 @@ def leaving_an_image(config: Config) -> Config:
     settled = settle(config)
     if config.samples_per_client or not config.dirichlet_disjoint or settled.partition not in ("dirichlet", "iid"):
         return settled
-    size, spare = divmod(len(load_dataset(as_the_model_sees(settled)).train), settled.num_clients)
+    size, spare = divmod(len(plain_dataset(as_the_model_sees(settled)).train), settled.num_clients)
     return settled if spare or size < 2 else settled.replace(samples_per_client=size - 1)
 
 
@@ -72,13 +74,15 @@ def describe_training(config: Config, input_size: int, image_size: int) -> str:
 def _clients(config: Config) -> int:
     if not config.is_auto("num-clients"):
         return config.num_clients
-    dataset = load_dataset(config)
+    dataset = plain_dataset(config)
     if config.partition == "natural":
         return len(dataset.owner_names) or config.num_clients
+    if config.has_own_partition and not is_plugin(config.partition):
+        return len(own_partition(config, dataset))
     filled = len(dataset.train) // (config.samples_per_client or _LEAST_IMAGES_PER_CLIENT)
     if config.samples_per_client and not config.dirichlet_disjoint:
         filled = config.num_clients
-    named = max(parse_ranges("faulty-clients", config.faulty_clients), default=0) + 1
+    named = max([0, *parse_ranges("faulty-clients", config.faulty_clients), *config.left_out]) + 1
     return min(config.num_clients, max(filled, min(2, len(dataset.train)), config.clients_per_round, named))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedflower.base.errors import InputError
+from fedflower.base.plugins import load_object
 from fedflower.base.seeds import generator
 from fedflower.clock.links import Links, LinkTable
 from fedflower.config import DEVICE_DATA, Config
@@ -52,6 +53,8 @@ class Inputs:
             if config.links:
                 LinkTable.read(config.links)
             config = settle(config)
+        if config.extra_metrics:
+            load_object(config.extra_metrics, "extra-metrics")
         config = with_embedded_topology(config)
         topology = topology_of(config) if config.traits.uses_graph else None
         if config.dataset == DEVICE_DATA:
@@ -76,6 +79,11 @@ class Inputs:
             check_scaling(config, dataset)
             check_test_images(config, dataset)
             rows, validation = hold_out(config, dataset.train, split_clients(config, dataset))
+            for client in config.left_out:
+                rows[client] = rows[client][:0]
+                validation[client : client + 1] = [own[:0] for own in validation[client : client + 1]]
+            if not any(map(len, rows)):
+                raise InputError("left-out-clients names every client that has images, so none would train.")
             if config.validation_share and not any(map(len, validation)):
                 raise InputError(
                     "validation-share holds out nothing, since no class has two training images or groups."

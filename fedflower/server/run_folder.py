@@ -17,6 +17,7 @@ from fedflower.base.errors import InputError
 from fedflower.base.plugins import loaded_hash
 from fedflower.config import OPERATIONAL_KEYS
 from fedflower.data import label_counts
+from fedflower.data.own_partition import labels_hash
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
 from fedflower.runs.atomic import write_bytes, write_json
@@ -51,9 +52,8 @@ def write_new_run(folder: Path, experiment: Experiment, roster: Roster) -> Check
     checkpoint.commit(folder)
     write_config(folder, experiment.config)
     if inputs.dataset:
-        write_json(
-            folder / "partition.json", {"clients": partition} | ({"validation": validation} if validation else {})
-        )
+        dealt = {"clients": partition} | ({"validation": validation} if validation else {})
+        write_json(folder / "partition.json", dealt | {"labels": labels_hash(inputs.dataset)})
         write_json(folder / "labels.json", {"counts": label_counts(inputs.dataset, inputs.rows).tolist()})
         if experiment.config.dp_level == "none":  # a hash tells whoever has a picture that it was there
             write_trained_images(folder, inputs.dataset.train, [*inputs.rows, *inputs.validation])

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from fedflower.config.keys.declaration import Keys, When, key, when
+from fedflower.config.keys.declaration import AUTO, Keys, When, key, when
 
 DEVICE_DATA = "devices"
 AUTO_RANGE, FULL_RANGE = "auto", "full"
@@ -18,6 +18,7 @@ _HAS_RULES = When(
     "`dataset` is not digits, or `aggregator` is not mean",
     lambda config, _: config.dataset != "digits" or config.aggregator != "mean",
 )
+_PARTITIONS = ("dirichlet", "labels", "iid", "natural")
 _DIRICHLET = when("partition", "dirichlet")
 _DEALT = when("partition", "dirichlet", "labels", "iid")
 
@@ -129,9 +130,10 @@ class DataKeys(Keys):
 class SplitKeys(Keys):
     owner = "split"
 
-    partition: Literal["dirichlet", "labels", "iid", "natural"] = key(
+    partition: str = key(
         "dirichlet", "How images are dealt to clients; `auto` is natural where the data names owners, else dirichlet",
-        is_automatic=True, names_itself=True, reads_data=True,
+        names=lambda: (AUTO, *_PARTITIONS), plugin="function", path="server", is_automatic=True, names_itself=True,
+        reads_data=True,
     )  # fmt: skip
     dirichlet_alpha: float = key(
         0.1, "Label skew: smaller is more skewed", read=_DIRICHLET, ge=1e-4, le=1e6, changes_step_cost=False
@@ -142,3 +144,16 @@ class SplitKeys(Keys):
         0, "Images per client; 0 is an equal share of all", read=_DEALT,
         ge=0, le=10**7, changes_step_cost=False,
     )  # fmt: skip
+    size_skew: float = key(
+        0.0, "Unequal clients: the standard deviation of the logarithm of their sizes; 0 is off", read=_DEALT,
+        ge=0, le=5, changes_step_cost=False,
+    )  # fmt: skip
+    feature_skew: float = key(
+        0.0, "Strength of a fixed change of colour, contrast and brightness per client; 0 is off",
+        ge=0, le=1, changes_step_cost=False,
+    )  # fmt: skip
+
+    @property
+    def has_own_partition(self) -> bool:
+        """Whether a file or a function of the user's deals the images."""
+        return self.partition not in _PARTITIONS

@@ -19,6 +19,10 @@ class FaultKeys(Keys):
         0.0, "Seeded chance that a client misses a round", ge=0, lt=1,
         read=When("the images are not pooled", lambda _, traits: not traits.pools_data),
     )  # fmt: skip
+    left_out_clients: str = key(
+        "", "Clients whose images are only scored, and never trained on, such as `0-2,7`",
+        is_list=True, changes_step_cost=False,
+    )  # fmt: skip
     faulty_clients: str = key(
         "", "Clients that simulate a `fault`, such as `0-2,7`", is_list=True, changes_step_cost=False
     )

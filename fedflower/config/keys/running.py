@@ -20,6 +20,10 @@ class EvaluationKeys(Keys):
         "auto", "Score personalised models; `auto` if a method has them", Role.RECORD
     )
     personalised_samples: int = key(200, "Test images per client for that score", ge=1, le=10**6)
+    extra_metrics: str = key(
+        "", "A function of yours that adds numbers to each evaluation", Role.RECORD,
+        plugin="function", stays_on_server=True, changes_step_cost=False,
+    )  # fmt: skip
     keep_rounds: str = key(
         "", "Rounds whose models are kept for `fedflower cka`, such as `20,40,80` or `1-5`", Role.RECORD,
         is_list=True, changes_step_cost=False,
@@ -55,4 +59,5 @@ class OutputKeys(Keys):
         False, "Go on with stored runs although your plug-ins were edited since", Role.LAUNCH
     )
     queue: str = key("", "A list of runs for one Flower start; fedflower fills it in", Role.LAUNCH)
+    survey: str = key("", "Questions for the sites, or a wish for a run's records; fedflower fills it in", Role.LAUNCH)
     emit_events: bool = key(False, "Log progress as JSON, for a program to follow; fedflower fills it in", Role.LAUNCH)

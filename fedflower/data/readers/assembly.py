@@ -72,6 +72,7 @@ def assemble(rows: Rows, account: Account, config: Config) -> Source:
             describe=lambda position: rows.describe(members[position]),
             owners=owners,
             groups=group_hashes([rows.groups[row] for row in members]) if rows.groups else None,
+            source_rows=np.array(members, dtype=np.int64),
         )
 
     owner_names, owners, test_owners = _owners(rows, train, test)

@@ -11,6 +11,7 @@ from fedflower.protocol.events import RoundEnded, emit, note
 from fedflower.runs.checkpoint import Checkpoint, damaged
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
 from fedflower.server.observers.best_model import BestModel
+from fedflower.server.observers.extra_metrics import ExtraMetrics
 from fedflower.server.observers.files import InterimModel, KeptModels, MetricsFile, TensorBoard
 from fedflower.server.observers.measures import BytesMoved, Participation, PrivacySpent, RoundClock
 from fedflower.server.observers.notes import ClientNotes
@@ -30,6 +31,7 @@ def observers_for(run: RunContext) -> list[Observer]:
         RoundClock,
         PrivacySpent,
         Scores,
+        *[ExtraMetrics] * bool(config.extra_metrics),
         BestModel,
         *[ClientSignals] * (config.dp_level == "none" and not (run.job.traits.is_baseline or config.is_ridge)),
         ClientNotes,
