@@ -26,6 +26,7 @@ from ..store import Store
 from ..store.array_file import ArrayFile
 from .mailbox import Mailbox
 from .messages import Encoded, Mixture, pack_mixtures, slot_key, starting_model
+from .records import arrays_in, configs_in
 
 RELAY, _INCOMING = "relay", "incoming"
 _ALIKE, _CHANGES, _WHOLE = "alike", "changes", "whole"
@@ -90,7 +91,7 @@ class ChangeRelay:
 
 def relayed_to(content: RecordDict, slot: int, model_size: int) -> tuple[int, list[int], list[int]]:
     """The bytes that a slot gets from the server, the neighbours that it hears, and the bytes from each."""
-    record = cast(dict[str, Any], content.config_records[slot_key(RELAY, slot)])
+    record = cast(dict[str, Any], configs_in(content)[slot_key(RELAY, slot)])
     if record["renewal"] == _CHANGES:
         return 0, record["sources"], record["sizes"]
     sources = record["sources"] if record["renewal"] == _WHOLE else []
@@ -108,12 +109,12 @@ class ChocoMailbox(Mailbox):
 
     def receive(self) -> Model:
         assert self.compressor is not None
-        record = cast(dict[str, Any], self.content.config_records[slot_key(RELAY, self.slot)])
+        record = cast(dict[str, Any], configs_in(self.content)[slot_key(RELAY, self.slot)])
         public = part_of(self.state, "public")
         if record["renewal"] == _ALIKE:
             public = starting_model(self.content, self.slot)
         elif not public:
-            public = from_record(self.content.array_records[slot_key("own", self.slot)])
+            public = from_record(arrays_in(self.content)[slot_key("own", self.slot)])
         others, own = self._sum_of_others(record, public), part_of(self.state, "own") or public
         self.keep("public", public)
         self.keep("others", others)
@@ -152,9 +153,9 @@ class ChocoMailbox(Mailbox):
 
     def _change_of(self, source: int) -> Model | None:
         """A neighbour that missed the last round has no change."""
-        if (record := self.content.array_records.get(f"change.{source}")) is not None:
+        if (record := arrays_in(self.content).get(f"change.{source}")) is not None:
             return from_record(record)
-        places = cast(dict[str, str], self.content.config_records.get("changes", {}))
+        places = cast(dict[str, str], configs_in(self.content).get("changes", {}))
         return ArrayFile(Path(places["path"]), places).get(str(source)) if str(source) in places else None
 
 
