@@ -13,6 +13,7 @@ from flwr.app import Array, ArrayRecord
 Model = dict[str, np.ndarray]
 
 BLOCK = 65_536  # elements: a few blocks fit in a core's cache, so temporaries never reach main memory
+NOT_FINITE = "NaN or infinity in the model"
 
 
 def to_record(model: Model) -> ArrayRecord:
@@ -123,7 +124,7 @@ def defect(model: Model, layout: Layout) -> str | None:
         if array.shape != shape or array.dtype.str != dtype:
             return f"wrong shape: {name} is {array.dtype} {array.shape}, not {np.dtype(dtype)} {shape}"
         if is_float(array) and not all(np.isfinite(block).all() for (block,) in blocks(array)):
-            return "NaN or infinity in the model"
+            return NOT_FINITE
     return None
 
 

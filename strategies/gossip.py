@@ -9,7 +9,7 @@ A client that misses a round keeps its last model. In the next round its neighbo
 add its weight to their own, so every row still sums to 1.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -114,23 +114,28 @@ class Gossip(RoundStrategy):
         first = super().payload(server_round, clients) if self.store.is_shared else None
         if first and not self.loop.relay:
             return first
-        rows = {client: self._mixture(client, server_round) for client in clients}
+        rows = {client: self.checked_row(client, server_round) for client in clients}
         if self.loop.relay:
             return self.loop.relay.pack(rows, self.fleet.shares_disk, first)
         return pack_mixtures([rows[client] for client in clients], self.store, self.fleet.shares_disk)
 
     def combine(self, server_round: int, updates: Iterator[Update]) -> Model | None:
-        consensus, absent = Consensus(), set(range(self.fleet.num_clients))
+        consensus, answered = Consensus(), []
         for update in updates:
             self.store.write(update.client, update.model)
             consensus.include(update.model)
-            absent.discard(update.client)
+            answered.append(update.client)
         if not consensus.weight:
             return None
         self.store.advance(self.fleet.num_clients)
-        self._rounds_missed = {client: self._rounds_missed.get(client, 0) + 1 for client in sorted(absent)}
-        mean, self.extra_metrics["consensus_distance"] = consensus.mean_and_distance()
+        mean, distance = consensus.mean_and_distance()
+        self.note_answers(answered, distance)
         return mean
+
+    def note_answers(self, answered: Iterable[int], consensus_distance: float) -> None:
+        absent = set(range(self.fleet.num_clients)).difference(answered)
+        self._rounds_missed = {client: self._rounds_missed.get(client, 0) + 1 for client in sorted(absent)}
+        self.extra_metrics["consensus_distance"] = consensus_distance
 
     def stored_model(self) -> Model:
         average = Average()
@@ -144,7 +149,7 @@ class Gossip(RoundStrategy):
         self._rounds_missed = dict.fromkeys(snapshot.get("stale", ()), 1)
         return super().restore(snapshot, layout)
 
-    def _mixture(self, client: int, server_round: int) -> Mixture:
+    def checked_row(self, client: int, server_round: int) -> Mixture:
         sources, weights = self.mixing_row(client, server_round)
         if not self.directed and abs((total := float(np.sum(weights))) - 1) > 1e-5:
             raise RunError(f"The weights in {self.label}'s mixing row of client {client} sum to {total:.6g}, not 1.")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
@@ -33,6 +33,14 @@ if TYPE_CHECKING:
     from .base import RoundStrategy
 
 
+class Residence(Protocol):
+    """Workers that keep the clients' models between rounds. They take over a round's messages and its sums."""
+
+    def messages(self, exchange: Exchange, config: ConfigRecord) -> Iterator[Message]: ...
+
+    def combine(self, exchange: Exchange, replies: Iterable[Message]) -> Model | None: ...
+
+
 class Loop:
     """Its four steps are Flower's four hooks, so Flower's own `start` can drive them too."""
 
@@ -42,6 +50,7 @@ class Loop:
     """The model that is evaluated."""
     head_start: Callable[[], tuple[Model, Replies]] | None = None
     """Where the app sets it, it opens round 1, and gives a better first model and who helped to make it."""
+    residence: Residence | None = None
 
     def __init__(
         self,
@@ -106,6 +115,8 @@ class Loop:
         self._training = self._exchange(() if strategy.closed_form else strategy.select(number))
         self.fleet.round_begins(number, self._training.asked)
         config = ConfigRecord({**config, "chained": True}) if strategy.sequential else config
+        if self.residence:
+            return LazyMessages(self.residence.messages(self._training, config))
         self._unsent = self._training.messages(MessageType.TRAIN, config, partial(strategy.payload, number))
         # In a chain, each message needs the reply before it, so `receive_models` sends all but the first.
         return list(islice(self._unsent, 1)) if strategy.sequential else LazyMessages(self._unsent)
@@ -115,9 +126,11 @@ class Loop:
         if strategy.sequential:
             later = (self._grid.send_and_receive([message], timeout=self._timeout) for message in self._unsent)
             replies = chain(replies, chain.from_iterable(later))
-        updates = self._updates(replies)
-        model = strategy.combine(self._number, updates)
-        deque(updates, maxlen=0)  # those that were left unread have answered all the same
+        if self.residence:
+            model = self.residence.combine(self._training, replies)
+        else:
+            model = strategy.combine(self._number, updates := self._updates(replies))
+            deque(updates, maxlen=0)  # those that were left unread have answered all the same
         self._training.check_quorum()
         outcome = self._training.outcome()
         self.fleet.round_ended(outcome.failures, outcome.metrics)

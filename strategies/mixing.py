@@ -29,10 +29,8 @@ def mix(
     """Sum of weight * source; integer counters take the maximum. `generation` identifies the models in `cache`."""
     mixed: Model = {}
     cache = {} if cache is None else cache
-    # Rising sources of equal weight are summed first and scaled once. On a regular graph that is the whole row.
-    starts = np.flatnonzero((np.diff(weights) != 0) | (np.diff(sources) <= 0)) + 1
-    for run, run_weights in zip(np.split(sources, starts), np.split(weights, starts), strict=True):
-        weight, key = float(run_weights[0]), (generation, run.tobytes())
+    for run, weight in runs_of(sources, weights):
+        key = generation, run.tobytes()
         sums = cache.get(key) or _sum_of(run, layout, read)
         if len(run) >= _WORTH_KEEPING:
             cache.clear()
@@ -46,6 +44,12 @@ def mix(
             else:
                 np.maximum(mixed[name], total, out=mixed[name])
     return mixed
+
+
+def runs_of(sources: np.ndarray, weights: np.ndarray) -> list[tuple[np.ndarray, float]]:
+    """Rising sources of equal weight are summed first and scaled once. On a regular graph that is the whole row."""
+    starts = np.flatnonzero((np.diff(weights) != 0) | (np.diff(sources) <= 0)) + 1
+    return list(zip(np.split(sources, starts), weights[[0, *starts]].tolist(), strict=True))
 
 
 def _sum_of(sources: np.ndarray, layout: Layout, read: BlockReader) -> Model:

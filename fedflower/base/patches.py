@@ -19,6 +19,9 @@ from fedflower.base.errors import RunError
 
 _RUNTIME = "flwr.server.superlink.fleet.vce.vce_api"
 _ACTORS = "flwr.simulation.ray_transport.ray_actor"
+_BACKEND = "flwr.server.superlink.fleet.vce.backend.raybackend:RayBackend"
+WORKER = "worker"
+"""A message with this record goes to the Ray worker that has its "number"."""
 _MOST_WORKERS = 4096
 _FLOAT32_ERROR = 1e-6
 
@@ -75,6 +78,28 @@ def mend_the_simulation() -> None:
         return flowers({**client_resources, "num_gpus": client_resources.get("num_gpus", 0) * (1 - _FLOAT32_ERROR)})
 
     _replace(_ACTORS, "pool_size_from_resources", lambda flowers: partial(pool_size, flowers))
+
+    # It hands a message to any idle worker, but models that stay between rounds are in a certain one.
+    _replace(_BACKEND, "build", _numbering_the_workers)
+    _replace(_BACKEND, "process_message", _to_a_numbered_worker)
+
+
+def _numbering_the_workers(flowers: Callable[..., None]) -> Callable[..., None]:
+    def build(backend: Any, *arguments: Any) -> None:
+        flowers(backend, *arguments)
+        backend.numbered_workers = list(backend.pool.pool)
+
+    return build
+
+
+def _to_a_numbered_worker(flowers: Callable[..., Any]) -> Callable[..., Any]:
+    def process_message(backend: Any, message: Any, context: Any) -> Any:
+        if not message.has_content() or WORKER not in message.content:
+            return flowers(backend, message, context)
+        worker = backend.numbered_workers[message.content[WORKER]["number"]]
+        return find("ray:get")(worker.run.remote(backend.app_fn, message, "", context))[1:]
+
+    return process_message
 
 
 class _StopOrMessage:

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 from flwr.app import RecordDict, UserConfig
+from torch import Tensor
 
 from fedflower.base.errors import InputError
 from fedflower.base.seeds import generator
@@ -47,7 +48,9 @@ class Visit:
         slot: int,
         node_config: UserConfig,
         handed_on: Model | None = None,
+        place: Tensor | None = None,
     ) -> None:
+        """`place` has the weights of a resident model, and `handed_on` the rest."""
         self.run, self.content, self.slot, self.node_config = run, content, slot, node_config
         self.client = clients_of(content)[slot]
         self.server_round = cast(int, configs_in(content)["config"]["server-round"])
@@ -58,7 +61,7 @@ class Visit:
         shared = self._instructions.get("state-folder")
         self._states = ClientStates(Path(str(shared)) if shared else state_folder(node_config, run.job.run_id))
         self._state_travels = slot_key(STATE, slot) in content  # as on a Ray cluster
-        self._handed_on = handed_on
+        self._handed_on, self._place = handed_on, place
 
     def answer(self, question: str) -> Mapping[str, Any]:
         self._open(self._load_state())
@@ -66,9 +69,10 @@ class Visit:
 
     def task(self) -> Task:
         self._open(state := self._load_state())
-        self._start = self.run.job.layout.conform(self.turn.start())
+        self._start = self.run.job.layout.conform(self.turn.start()) if self._place is None else self.turn.start()
         rule_state, correction = with_part(with_part(state, _TURN, {}), _MAILBOX, {}), self.turn.correction()
-        return Task(self.client, self.server_round, self.rows, self._start, rule_state, correction, *self.private_terms)
+        terms = self.client, self.server_round, self.rows, self._start, rule_state, correction, *self.private_terms
+        return Task(*terms, place=self._place)
 
     @property
     def private_terms(self) -> tuple[float, int]:
@@ -112,13 +116,17 @@ class Visit:
     def rows(self) -> np.ndarray:
         if "rows" in self._instructions:
             return np.frombuffer(cast(bytes, self._instructions["rows"]), "<i8")
-        return self.run.own_rows
+        return self.run.own_rows[: 0 if self._is_left_out else None]
 
     @property
     def validation_rows(self) -> np.ndarray:
         if "validation-rows" in self._instructions:
             return np.frombuffer(cast(bytes, self._instructions["validation-rows"]), "<i8")
-        return self.run.own_validation_rows
+        return self.run.own_validation_rows[: 0 if self._is_left_out else None]
+
+    @property
+    def _is_left_out(self) -> bool:
+        return self.client in self.run.job.config.left_out
 
     def _load_state(self) -> Model:
         if self._state_travels:

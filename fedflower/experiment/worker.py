@@ -42,6 +42,12 @@ class Task:
     noise_multiplier: float = 0.0
     count: int = 0
     """Under `dp-level = image`: the noise, and the noised count that stands for the number of rows."""
+    place: Tensor | None = None
+    """Where the weights lie on the device, and go back to. Neither `model` nor the trained one then has them."""
+
+    @property
+    def weights(self) -> np.ndarray | Tensor:
+        return self.model["weights"] if self.place is None else self.place
 
 
 @dataclass(frozen=True)
@@ -127,8 +133,9 @@ class Worker:
         for name, (tensor, value) in received.items():
             rule.state[_PRIVATE + name] = tensor.clone()
             tensor.copy_(value)
-        model = self._as_sent(task, rule.trainer, self.network.arrays() | (_as_arrays(moments) if travels else {}))
         seconds = time.perf_counter() - began
+        model = self._as_sent(task, rule.trainer, self.network.flat[self.network.travelling])
+        model |= self.network.other_arrays() | (_as_arrays(moments) if travels else {})
         # To the microsecond, the time would tell how many images were really drawn.
         metrics["seconds_training"] = math.ceil(seconds) if task.count and self.has_own_data else seconds
         return Trained(metrics, model, _as_arrays(rule.state), fit.rate_sum)
@@ -138,7 +145,7 @@ class Worker:
         order = sorted(range(len(given)), key=lambda index: -steps_of(config, len(given[index].rows)))
         tasks = [given[index] for index in order]
         trainers = [self._trainer(task, {}) for task in tasks]
-        weights = self._stacked([task.model["weights"] for task in tasks], self.network.flat)
+        weights = self._stacked([task.weights for task in tasks], self.network.flat)
         moments = {
             name: self._stacked([task.state.get(name) if config.keep_optimizer else None for task in tasks], fresh)
             for name, fresh in fresh_moments(config, self.network.flat).items()
@@ -148,14 +155,15 @@ class Worker:
         cohort = CohortTrainer(self._stacked_network, trainers, weights)
         fits = cohort.fit(self._rule_class.cohort_gradients, moments, correction)
 
-        trained, kept = weights.cpu().numpy(), _as_arrays(moments) if config.keep_optimizer else {}
+        trained = weights.cpu() if tasks[0].place is None else weights
+        kept = _as_arrays(moments) if config.keep_optimizer else {}
         results = {}
         for row, (task, trainer, fit) in enumerate(zip(tasks, trainers, fits, strict=True)):
             metrics = self._metrics(task, trainer, fit, {})
             if self._scores_clients(task):
                 self.network.flat.copy_(weights[row])
                 metrics["client_accuracy"] = self.score_test()[1]
-            model = self._as_sent(task, trainer, {"weights": trained[row]})
+            model = self._as_sent(task, trainer, trained[row])
             state = task.state | {name: rows[row] for name, rows in kept.items()}
             results[order[row]] = Trained(metrics, model, state, fit.rate_sum)
         seconds_per_image = (time.perf_counter() - began) / sum(fit.images for fit in fits)
@@ -167,7 +175,7 @@ class Worker:
     def _stacked_network(self) -> StackedNetwork:
         return StackedNetwork(self.network)
 
-    def _stacked(self, arrays: Sequence[np.ndarray | None], like: Tensor) -> Tensor:
+    def _stacked(self, arrays: Sequence[np.ndarray | Tensor | None], like: Tensor) -> Tensor:
         """A row on the device for each array, and zeros for None."""
         rows = torch.empty(len(arrays), len(like), dtype=like.dtype, device=self.network.device)
         if any(array is None for array in arrays):
@@ -188,11 +196,15 @@ class Worker:
     def _scores_clients(self, task: Task) -> bool:
         return self.config.eval_clients and self.config.evaluates(task.server_round) and self.dataset.test is not None
 
-    def _as_sent(self, task: Task, trainer: Trainer, model: Model) -> Model:
-        if (fault := self.config.fault_of(task.client)) in ("", "wrong-labels"):
-            return model
-        start, rng = task.model["weights"], trainer.generator("fault")
-        return model | {"weights": spoilt(fault, self.config.fault_scale, start, model["weights"], self.network, rng)}
+    def _as_sent(self, task: Task, trainer: Trainer, weights: Tensor) -> Model:
+        if (fault := self.config.fault_of(task.client)) not in ("", "wrong-labels"):
+            start, end = (as_tensor(each).cpu().numpy() for each in (task.weights, weights))
+            rng = trainer.generator("fault")
+            weights = as_tensor(spoilt(fault, self.config.fault_scale, start, end, self.network, rng))
+        if task.place is None:
+            return {"weights": weights.cpu().numpy()}
+        task.place.copy_(weights)
+        return {}
 
     def score_personalised(self, task: Task) -> dict[str, float]:
         """The scores are empty where there are no test images for the client."""
@@ -235,7 +247,7 @@ class Worker:
         return shared[rows_like(self.config, task.client, self.dataset.train.labels[task.rows], test.labels[shared])]
 
     def _begin(self, task: Task) -> LocalRule:
-        self.network.load(task.model)
+        self.network.load({**task.model, "weights": task.weights})
         state = {name: self._on_device(array) for name, array in task.state.items()}
         return self._rule_class(self._trainer(task, state))
 

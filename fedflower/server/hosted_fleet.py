@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from fedflower.base.errors import InputError
+from fedflower.base.samples import sampled_blocks
 from fedflower.base.text import first_few, printable
 from fedflower.client.deadline import GRACE_SECONDS
 from fedflower.experiment.preparation import Experiment
@@ -27,6 +29,7 @@ MESSAGES_PER_WORKER = 3
 # Flower takes a node's messages ten times a second, so a shorter one wastes time; a longer one balances badly.
 _MESSAGE_SECONDS = (0.1, 8.0)
 _MOST_CLIENTS_PER_MESSAGE = 128
+_RESIDENT_CHECKPOINT_SECONDS = 60
 _MOST_NAMED = 8
 _DEVICE_START_SECONDS = 90
 
@@ -61,6 +64,13 @@ class HostedFleet(Fleet):
         self.seconds_per_client = 1.0
         self.cohort_size = 1
         self.on_model: Callable[[int, int, Model], None] = lambda server_round, client, model: None
+        self.on_sample: Callable[[int, int, np.ndarray], None] = lambda server_round, client, sample: None
+        self.sampled = sampled_blocks(len(experiment.first_model["weights"]))
+        self.is_resident = False
+        self.seconds_to_store = 0.0
+        """How long the workers last took to write their models."""
+        self.samples: dict[int, np.ndarray] = {}
+        """Of the models that stay in the workers."""
         self.budget: Budget | None = None
         # Of the checkpoint on disk, and of the one that is on its way there.
         self._checkpoint_rounds = self._upcoming_rounds = dict(checkpoint.state_rounds)
@@ -76,7 +86,7 @@ class HostedFleet(Fleet):
         if not (simulation := self.roster.simulation):
             return WindowedGrid(grid, None, patience=patience, poll_seconds=0.25, spool_folder=self.store.folder)
         window = MESSAGES_PER_WORKER * simulation.workers
-        most_clients = max(_MOST_CLIENTS_PER_MESSAGE, self.cohort_size)
+        most_clients = max(_MOST_CLIENTS_PER_MESSAGE, self.cohort_size, self.num_clients * self.is_resident)
         retries = int(self.config.dp_level != "image")  # a private turn that runs again must be paid for again
         return WindowedGrid(grid, window, patience=patience * most_clients, retries=retries)
 
@@ -199,7 +209,26 @@ class HostedFleet(Fleet):
                 keep = [rounds.get(client, 0) for rounds in (self._checkpoint_rounds, self._upcoming_rounds)]
                 self.states.prune(client, server_round, keep)
                 self.states.save(client, server_round, from_record(arrays_in(content)[slot_key(STATE, slot)]))
-        self.on_model(server_round, client, model)
+        if not self.is_resident:
+            self.on_sample(server_round, client, model["weights"][self.sampled.reshape(-1)])
+            self.on_model(server_round, client, model)
+
+    def sample_of(self, client: int) -> np.ndarray:
+        """The `sampled` weights of a client's model from the last round."""
+        if client in self.samples:
+            return self.samples[client]
+        blocks = np.empty(self.sampled.shape, self.experiment.first_model["weights"].dtype)
+        with self.store.block_reader() as read:
+            for start, block in zip(self.sampled[:, 0].tolist(), blocks, strict=True):
+                read(client, "weights", start, block)
+        return blocks.reshape(-1)
+
+    @property
+    def checkpoint_seconds(self) -> float:
+        """Unless the user has said how often, storing resident models may take a twentieth of the time."""
+        if self.config.checkpoint_seconds or self.config.checkpoint_every > 1 or not self.is_resident:
+            return self.config.checkpoint_seconds
+        return max(_RESIDENT_CHECKPOINT_SECONDS, 20 * self.seconds_to_store)
 
     def checkpoint_taken(self) -> None:
         self._upcoming_rounds = dict(self.state_rounds)

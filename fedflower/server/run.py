@@ -45,6 +45,8 @@ from fedflower.server.hosted_fleet import HostedFleet, HostError
 from fedflower.server.observers import Recorder, RunContext
 from fedflower.server.observers.best_model import BestModel, best_copy
 from fedflower.server.observers.recorder import check_observers
+from fedflower.server.residence import ModelsLost
+from fedflower.server.residence_choice import settle_residence
 from fedflower.server.roster import Roster
 from fedflower.server.run_folder import reopen, write_new_run
 from fedflower.server.scoring_place import let_workers_score, on_the_servers_gpu
@@ -117,6 +119,19 @@ def _matched_to_devices(inputs: Inputs, roster: Roster) -> Inputs:
 
 
 def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, checkpoint: Checkpoint) -> list[str]:
+    """A lost worker takes its resident models with it, so the run goes back, but only once to each checkpoint."""
+    repeated = None
+    while True:
+        try:
+            return _train_from(grid, folder, experiment, roster, checkpoint, repeated)
+        except ModelsLost:
+            repeated = (checkpoint := Checkpoint.read(folder)).round
+            note(f"A worker was lost with its clients' models, so the run goes back to round {repeated + 1}.")
+
+
+def _train_from(
+    grid: Grid, folder: Path, experiment: Experiment, roster: Roster, checkpoint: Checkpoint, repeated: int | None
+) -> list[str]:
     config, began = experiment.config, time.perf_counter()
     experiment = on_the_servers_gpu(experiment, roster)
     fleet = HostedFleet(experiment, roster, folder, checkpoint)
@@ -150,12 +165,15 @@ def _train(grid: Grid, folder: Path, experiment: Experiment, roster: Roster, che
             introduce(experiment, roster, checkpoint)
             job = job_of(load_run(folder), fleet, strategy)
             settle_cohort_size(grid, fleet, job, folder, checkpoint.round)
+            settle_residence(grid, strategy, fleet, job)
             let_workers_score(grid, fleet, job)
             run = RunContext(folder, experiment, job, fleet, checkpoint.round + 1)
             early = _rounds(grid, run, strategy, arrays, checkpoint)
             write_final_novelty(experiment, roster, folder)
         set_status(folder, "finished", **_facts(fleet, folder), **early)
     except BaseException as error:
+        if isinstance(error, ModelsLost) and Checkpoint.read(folder).round != repeated:
+            raise
         status, message = explain_stop(error, folder)
         with suppress(OSError):
             fleet.store.discard_unfinished()
@@ -219,6 +237,7 @@ def job_of(run: Run, fleet: HostedFleet, strategy: RoundStrategy) -> Job:
     has_own_turn, specs = strategy.client_turn is not Turn, plugin_specs(run.config)
     is_on_nodes = has_own_turn or strategy.local_rule is not None
     server_only = {"strategy": not is_on_nodes, "aggregator": not strategy.uses_graph, "server-optimizer": True}
+    server_only |= {"extra-metrics": True, "partition": not run.config.feature_skew}
     on_nodes = [spec for key, spec in specs.items() if not server_only.get(key)]
     experiment, dataset = fleet.experiment, fleet.experiment.inputs.dataset
     return Job(

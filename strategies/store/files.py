@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ class Generation(LinkedModelFile):
 class FileStore(Store):
     """Keeps the current generation, the one being written, and the last checkpoint's. All others are deleted."""
 
-    current: Generation
+    _current: Generation
 
     def __init__(self, folder: Path | None = None) -> None:
         super().__init__(folder)
@@ -46,6 +46,21 @@ class FileStore(Store):
         self._held: set[Path] = set()
         self._defers_syncing = False
         self._unfinished: Generation | None = None
+        self._catch_up: Callable[[ConfigRecord], None] | None = None
+
+    def fall_behind(self, catch_up: Callable[[ConfigRecord], None]) -> None:
+        """The clients have newer models elsewhere. When any is needed, `catch_up` must `write` them all.
+
+        It gets the `reference` of the old generation, beside which workers put their files.
+        """
+        self._catch_up = catch_up
+
+    @property
+    def current(self) -> Generation:
+        if catch_up := self._catch_up:
+            catch_up(_reference(self._current))
+            self.advance()
+        return self._current
 
     @property
     def generation(self) -> str:
@@ -53,7 +68,7 @@ class FileStore(Store):
 
     @property
     def is_shared(self) -> bool:
-        return len(self.current.checksums) == 1
+        return not self._catch_up and len(self._current.checksums) == 1
 
     def read(self, client: int = 0) -> Model:
         return self.current.read(0 if self.is_shared else client)
@@ -74,16 +89,16 @@ class FileStore(Store):
             return
         for client in set(range(clients)) - self._unfinished.checksums.keys():
             self.write(client, self.read(client))
-        self.current, self._unfinished = self._unfinished, None
+        self._current, self._unfinished, self._catch_up = self._unfinished, None, None
         self.prune()
 
     def reference(self) -> ConfigRecord:
-        return ConfigRecord({"path": str(self.current.path), "layout": self.layout.to_json()})
+        return _reference(self.current)
 
     def flush(self) -> dict[str, Any]:
+        checksums = [self.current.checksums[row] for row in range(len(self.current.checksums))]
         if not self._defers_syncing:
             sync(self._current_paths())
-        checksums = [self.current.checksums[row] for row in range(len(self.current.checksums))]
         models = {"file": self.current.path.name, "layout": self.current.layout.to_json(), "checksums": checksums}
         return {**models, "files": {name: [file.path.name, dict(file.index)] for name, file in self.files.items()}}
 
@@ -119,7 +134,7 @@ class FileStore(Store):
         for file in self.files.values():
             for key in file.index:
                 file.get(key)
-        self.current, self.layout = generation, generation.layout
+        self._current, self.layout = generation, generation.layout
         self._pinned = self._current_paths()
 
     def discard_unfinished(self) -> None:
@@ -137,7 +152,11 @@ class FileStore(Store):
                 file.unlink(missing_ok=True)
 
     def _current_paths(self) -> set[Path]:
-        return {self.current.path, *self.current.own_paths, *(file.path for file in self.files.values())}
+        return {self._current.path, *self._current.own_paths, *(file.path for file in self.files.values())}
+
+
+def _reference(generation: Generation) -> ConfigRecord:
+    return ConfigRecord({"path": str(generation.path), "layout": generation.layout.to_json()})
 
 
 def sync(files: Iterable[Path]) -> None:

@@ -11,7 +11,7 @@ from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from ..arrays import Layout, Model, defect, from_record, model_bytes
 from ..fleet import Fleet
 from ..result import EXAMPLES, Replies, Update
-from .messages import Encoded, encoded_reply, reply_file, slot_key
+from .messages import Encoded, are_sound, encoded_reply, reply_file, slot_key
 from .records import arrays_in, configs_in, metrics_in
 from .traffic import Delivery, TrafficMeter
 
@@ -35,15 +35,20 @@ class Exchange:
         dropouts = fleet.dropouts(server_round)
         self._metrics: dict[int, Mapping[str, float]] = {}
         self._reasons = {client: DROPPED_OUT for client in asked if client in dropouts}
+        self.present = [client for client in self.asked if client not in dropouts]
         self._batches: dict[str, tuple[int, list[int]]] = {}
         self._deliveries: dict[int, Delivery] = {}
 
     def messages(
-        self, kind: str, config: ConfigRecord, payload: Callable[[list[int]], RecordDict], is_servers: bool = False
+        self,
+        kind: str,
+        config: ConfigRecord,
+        payload: Callable[[list[int]], RecordDict],
+        is_servers: bool = False,
+        batches: Iterable[tuple[int, list[int]]] | None = None,
     ) -> Iterator[Message]:
-        """With `is_servers`, no model in the payload is a neighbour's."""
-        present = [client for client in self.asked if client not in self._reasons]
-        for index, (node, clients) in enumerate(self.fleet.batches(present)):
+        """With `is_servers`, no model in the payload is a neighbour's. `batches` take the place of the fleet's."""
+        for index, (node, clients) in enumerate(self.fleet.batches(self.present) if batches is None else batches):
             if node is None:
                 self._reasons.update({client: self.fleet.why_absent(client) for client in clients})
                 continue
@@ -59,15 +64,22 @@ class Exchange:
             yield Message(content, node, kind, group_id=group)
 
     def updates(
-        self, replies: Iterable[Message], layout: Layout, decode: Callable[[int, Encoded], Model]
+        self,
+        replies: Iterable[Message],
+        layout: Layout,
+        decode: Callable[[int, Encoded], Model] | None = None,
+        stayed: int = 0,
     ) -> Iterator[tuple[Update, Encoded | None]]:
-        """The sound models in client order, each with what it travelled as. Too few of them end in a QuorumError."""
+        """The sound models in client order, each with what it travelled as. Too few of them end in a QuorumError.
+
+        `stayed` is the size of what a worker has kept of each model. A device would have sent it.
+        """
         for clients, content in self._contents(replies):
             file = reply_file(content, self.fleet.store.folder, layout) if self.fleet.shares_disk else None
             for slot, client, metrics in self._slots(clients, content):
                 try:
                     record = arrays_in(content).get(slot_key("arrays", slot))
-                    if encoded := encoded_reply(content, slot):
+                    if (encoded := encoded_reply(content, slot)) and decode:
                         model = decode(client, encoded)
                     else:
                         model = from_record(record) if record is not None else file.read(slot) if file else {}
@@ -80,7 +92,8 @@ class Exchange:
                     self._reasons[client] = problem
                     continue
                 self._metrics[client] = metrics
-                self._meter.count(client, self._deliveries[client], model_bytes(encoded.payload if encoded else model))
+                upload = stayed + model_bytes(encoded.payload if encoded else model)
+                self._meter.count(client, self._deliveries[client], upload)
                 self.fleet.delivered(client)
                 self.fleet.accept(self.server_round, client, model, content, slot)
                 yield Update(client, model, metrics.get(EXAMPLES, 1), metrics), encoded
@@ -146,7 +159,7 @@ class Exchange:
                 self._reasons[client] = _brief(str(failure.get("reason")))
                 if failure.get("by-host"):
                     self.fleet.host_failed(self._reasons[client])
-            elif not all(map(math.isfinite, metrics.values())) or metrics.get(EXAMPLES, 0) < 0:
+            elif not are_sound(metrics):
                 self._reasons[client] = "NaN, infinity or a negative count in the metrics"
             else:
                 self.fleet.heard_from(client)

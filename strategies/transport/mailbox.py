@@ -9,7 +9,7 @@ from flwr.app import RecordDict
 from fedflower.base.errors import InputError
 
 from ..aggregators import Aggregator, Mean
-from ..arrays import Layout, Model, checksum, is_float, part_of, with_part
+from ..arrays import NOT_FINITE, Layout, Model, checksum, is_float, part_of, with_part
 from ..codecs.base import Compressor, change_between, changed
 from ..memory import Memory
 from ..mixing import SumCache
@@ -28,7 +28,7 @@ class Mailbox:
     compressor: Compressor | None = None
     cache: SumCache | None = None
     handed_on: Model | None = None
-    """In a chain, the model of the client before. In a cohort, the mean of the neighbours where that is known."""
+    """In a chain, the model of the client before. Of a resident model, what lies beside its weights."""
     has_aggregated: bool = False
 
     def neighbours(self) -> Models:
@@ -70,7 +70,7 @@ class Mailbox:
         """What is sent, and the change as its receivers will see it."""
         assert self.compressor is not None
         if not all(np.isfinite(array).all() for array in change.values()):
-            raise FloatingPointError("NaN or infinity in the model")  # a codec could turn it into plausible numbers
+            raise FloatingPointError(NOT_FINITE)  # a codec could turn it into plausible numbers
         payload = self.compressor.encode(change, rng)
         return Encoded(payload, checksum(reference)), self.compressor.decode(payload, reference)
 

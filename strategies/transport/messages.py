@@ -29,9 +29,10 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from ..arrays import Layout, Model, from_record, to_record
 from ..mixing import SumCache
 from ..model_stack import Models
+from ..result import EXAMPLES
 from ..store import Store
 from ..store.model_file import LinkedModelFile, ModelFile
-from .records import arrays_in, configs_in
+from .records import arrays_in, configs_in, metrics_in
 
 Mixture = tuple[np.ndarray, np.ndarray]
 
@@ -52,24 +53,27 @@ def clients_of(content: RecordDict) -> list[int]:
     return cast(list[int], configs_in(content)["config"]["clients"])
 
 
+def pack_rows(
+    mixtures: Sequence[Mixture] | Mapping[int, Mixture], generation: str = "", shared: bool = False
+) -> RecordDict:
+    """`mixtures` go by slot. With `shared`, a slot gets one model to start from, which is no neighbour's."""
+    content = RecordDict()
+    for slot, (sources, weights) in mixtures.items() if isinstance(mixtures, Mapping) else enumerate(mixtures):
+        row = {"sources": sources.astype("<i4").tobytes(), "weights": weights.astype("<f8").tobytes()}
+        content[slot_key("mixture", slot)] = ConfigRecord({"generation": generation, **row, "shared": shared})
+    return content
+
+
 def pack_mixtures(
     mixtures: Sequence[Mixture] | Mapping[int, Mixture], store: Store, by_reference: bool, shared: bool = False
 ) -> RecordDict:
-    """`mixtures` go by slot. With `shared`, a slot gets one model to start from, which is no neighbour's."""
-    content, by_slot = RecordDict(), mixtures if isinstance(mixtures, Mapping) else dict(enumerate(mixtures))
-    for slot, (sources, weights) in by_slot.items():
-        content[slot_key("mixture", slot)] = ConfigRecord(
-            {
-                "generation": store.generation,
-                "sources": sources.astype("<i4").tobytes(),
-                "weights": weights.astype("<f8").tobytes(),
-                "shared": shared,
-            }
-        )
+    """The rows, with the models that they name."""
+    content = pack_rows(mixtures, store.generation, shared)
+    rows = mixtures.values() if isinstance(mixtures, Mapping) else mixtures
     if by_reference:
         content["store"] = store.reference()
     else:
-        for source in np.unique(np.concatenate([sources for sources, _ in by_slot.values()])):
+        for source in np.unique(np.concatenate([sources for sources, _ in rows])):
             content[f"model.{source}"] = to_record(store.read(int(source)))
     return content
 
@@ -131,7 +135,7 @@ def _mixed_models(content: RecordDict, slot: int, cache: SumCache | None) -> Mod
         places = np.flatnonzero(sources == clients_of(content)[slot])
         return models[places[0]] if len(places) else models.weighted_sum()
 
-    store = _store_of(content)
+    store = store_of(content)
     layout = store.layout if store else _layout_of(arrays_in(content)[f"model.{sources[0]}"])
     reader = store.block_reader if store else lambda: nullcontext(read_record)
     models = Models(sources, weights, layout, reader, own_model, generation, cache)
@@ -155,7 +159,7 @@ class ReplyWriter:
 
     def __init__(self, request: RecordDict) -> None:
         self.content = RecordDict()
-        store = _store_of(request)
+        store = store_of(request)
         self._file = store and LinkedModelFile(store.path.with_name(f"reply-{uuid.uuid4().hex}.bin"), store.layout)
 
     def add(self, slot: int, metrics: MetricRecord, model: Model | Encoded | None = None) -> None:
@@ -177,9 +181,18 @@ class ReplyWriter:
     def has_answered(self, slot: int) -> bool:
         return any(slot_key(name, slot) in self.content for name in ("metrics", "failure"))
 
+    def has_sound_metrics(self, slot: int) -> bool:
+        """Whether the server will take the slot's word."""
+        metrics = metrics_in(self.content).get(slot_key("metrics", slot))
+        return metrics is not None and are_sound(metrics) and slot_key("failure", slot) not in self.content
+
     def fail(self, slot: int, reason: str, by_host: bool = False) -> None:
         """`by_host` says that the machine failed, as with a full disk, and not the client's own work."""
         self.content[slot_key("failure", slot)] = ConfigRecord({"reason": reason, "by-host": by_host})
+
+
+def are_sound(metrics: Mapping[str, Any]) -> bool:
+    return all(map(math.isfinite, metrics.values())) and metrics.get(EXAMPLES, 0) >= 0
 
 
 def encoded_reply(content: RecordDict, slot: int) -> Encoded | None:
@@ -200,7 +213,7 @@ def array_bytes(content: RecordDict) -> int:
     return sum(len(array.data) for record in records for array in record.values())
 
 
-def _store_of(content: RecordDict) -> ModelFile | None:
+def store_of(content: RecordDict) -> ModelFile | None:
     record = configs_in(content).get("store")
     if record is None:
         return None

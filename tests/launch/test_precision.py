@@ -2,16 +2,13 @@
 
 import subprocess
 import sys
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fedflower.client.resident_models import ResidentModels
+from fedflower.client.resident_mixing import mix
 from fedflower.launch import checkup
-from fedflower.models import matmul
 from tests.support.real_flower import environment
 
 
@@ -24,21 +21,13 @@ class Tf32(TorchDispatchMode):
         return operator(*arguments, **(options or {}))
 
 
-def test_mixing_is_exact_where_products_are_rounded(monkeypatch):
-    monkeypatch.setattr(matmul, "_BLOCK_NUMBERS", 64, raising=False)
-    stored = np.random.default_rng(0).normal(size=(6, 101)).astype(np.float32)
-
-    def neighbours(*clients):
-        reader = nullcontext(lambda client, name, start, into: np.copyto(into, stored[client]))
-        return SimpleNamespace(
-            clients=np.array(clients), weights=[1 / 3] * 3, generation="1", open_reader=lambda: reader
-        )
-
+def test_mixing_is_exact_where_products_are_rounded():
+    stored, mixed = np.random.default_rng(0).normal(size=(6, 101)).astype(np.float32), torch.empty(2, 101)
+    rows = np.array([[0, 1, 2], [5, 1, 4]])
     with Tf32():
         assert abs(float(torch.full((1, 3), 1 / 3) @ torch.ones(3, 1)) - 0.99976) < 1e-5
-        mixed = ResidentModels(6, torch.zeros(101)).weighted_sums([neighbours(0, 1, 2), neighbours(5, 1, 4)])
-    expected = stored.astype(float)[[[0, 1, 2], [5, 1, 4]]].mean(axis=1)
-    np.testing.assert_allclose([model["weights"] for model in mixed], expected, rtol=1e-7)
+        mix({range(6): torch.from_numpy(stored)}, [(row, np.full(3, 1 / 3)) for row in rows], mixed)
+    np.testing.assert_allclose(mixed, stored.astype(float)[rows].mean(axis=1), atol=2e-7)
 
 
 def test_doctor_finds_rounded_products(monkeypatch):

@@ -19,7 +19,7 @@ class ExecutionKeys(Keys):
         "auto", "`arrays` sends models by value even where a disk is shared", Role.OPERATION
     )
     resident: Literal["auto", "on", "off"] = key(
-        "auto", "Whether clients' models stay in the workers' memory between rounds", Role.OPERATION
+        "auto", "Gossip's models stay in the workers between rounds; `auto` on GPUs that hold them", Role.OPERATION
     )
     cohort_size: int = key(0, "Clients that a worker trains as one batch; 0 chooses", ge=0, le=MAX_CLIENTS)
     checkpoint_seconds: float = key(

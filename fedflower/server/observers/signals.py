@@ -6,10 +6,8 @@ import numpy as np
 
 from fedflower.experiment.worker import structure_of
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
-from fedflower.strategies import AGGREGATORS, Gossip, GradientTracking, Model
+from fedflower.strategies import AGGREGATORS, Gossip, GradientTracking
 from fedflower.strategies.aggregators import Mean
-
-_BLOCKS, _BLOCK = 128, 32  # a fixed sample of the weights stands for them all
 
 
 class ClientSignals(Observer):
@@ -18,12 +16,9 @@ class ClientSignals(Observer):
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         structure, first = structure_of(run.experiment.network), run.experiment.first_model["weights"]
-        self._starts = np.unique(np.linspace(0, max(0, len(first) - _BLOCK), _BLOCKS).astype(int))
-        self._width = min(_BLOCK, len(first))
-        positions = (self._starts[:, None] + np.arange(self._width)).reshape(-1)
+        positions = run.fleet.sampled.reshape(-1)
         self._is_trained = ~np.isin(positions, structure.untrained_in("weights"))
-        self._positions = positions[self._is_trained]
-        self._first, self._dtype = first[self._positions].astype(np.float64), first.dtype
+        self._first = first[positions[self._is_trained]].astype(np.float64)
         # The server knows where a gossip client started only if it took the plain mean. Otherwise it measures from
         # where the client was before, which a bad neighbour can add to, unless a robust aggregator keeps it out.
         config, uses_graph = self.config, run.job.traits.uses_graph
@@ -35,9 +30,12 @@ class ClientSignals(Observer):
         self._updates: dict[int, np.ndarray] = {}
         self._directions: dict[int, float] = {}
 
-    def see_client(self, server_round: int, client: int, model: Model) -> None:
+    def begin(self) -> None:
+        self.run.fleet.on_sample = self._see_sample
+
+    def _see_sample(self, server_round: int, client: int, sample: np.ndarray) -> None:
         if (start := self._start_of(client, server_round)) is not None:
-            update = model["weights"][self._positions] - start
+            update = sample[self._is_trained] - start
             self._updates[client], self._directions[client] = (
                 update.astype(np.float32),
                 _cosine(update, start - self._first),
@@ -74,11 +72,7 @@ class ClientSignals(Observer):
 
     def _sample(self, row: int) -> np.ndarray:
         if row not in self._stored:
-            blocks = np.empty((len(self._starts), self._width), self._dtype)
-            with self.run.fleet.store.block_reader() as read:
-                for start, block in zip(self._starts.tolist(), blocks, strict=True):
-                    read(row, "weights", start, block)
-            self._stored[row] = blocks.reshape(-1)[self._is_trained]
+            self._stored[row] = self.run.fleet.sample_of(row)[self._is_trained]
         return self._stored[row]
 
 
