@@ -16,6 +16,8 @@ def answer(kind: str, content: RecordDict, node_config: UserConfig, stays_warm: 
         return _client(node_config).answer_question(content)
     if kind == MessageType.EVALUATE:
         return _client(node_config).evaluate(content)
+    if "resident" in content:
+        return _client(node_config).keep_models(content)
     if "classify" in content["config"]:
         return _client(node_config).classify(content)
     if "job" in content["config"]:

@@ -40,7 +40,9 @@ class Features:
         self._backbone: Backbone | None = None
 
     def of(self, split: Split, rows: np.ndarray, threads: int = 1) -> np.ndarray:
-        pictures, first, place = np.unique(split.appearances[rows].view(np.int64), return_index=True, return_inverse=True)
+        pictures, first, place = np.unique(
+            split.appearances[rows].view(np.int64), return_index=True, return_inverse=True
+        )
         features, missing = np.empty((len(pictures), self._head.width), self._dtype), np.ones(len(pictures), dtype=bool)
         with suppress(sqlite3.Error, OSError), self._table() as table:
             for at, picture in enumerate(pictures.tolist()):
