@@ -6,7 +6,10 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-__all__ = ["Config", "InputError", "Run", "RunError", "check", "load_config", "load_model", "load_run", "resume", "run"]
+__all__ = [
+    "Config", "InputError", "Run", "RunError", "check", "load_config", "load_model", "load_run", "load_study", "resume",
+    "run", "sweep",
+]  # fmt: skip
 
 # `strategies`, `topologies` and `configs` are too common to install as top-level names. A wheel holds them
 # inside this package; in a checkout or an app bundle they stand beside it.

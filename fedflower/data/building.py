@@ -53,7 +53,7 @@ def write_arrays(source: Source, folder: Path, size: int, config: Config) -> cac
         _leave_out_what_is_trained_on(source, train, splits["test"])
     for name, split in splits.items():
         (folder / f"{name}.names").write_text(json.dumps([split.source.describe(row) for row in split.rows.tolist()]))
-        rows = split.rows if split.source.source_rows is None else split.source.source_rows[split.rows]
+        rows = None if split.source.source_rows is None else split.source.source_rows[split.rows]
         arrays = {"labels": split.labels, "owners": split.owners, "pictures": split.pictures, "rows": rows}
         for kind, values in (arrays | ({} if has_exact_shares else {"groups": split.groups})).items():
             if values is not None:

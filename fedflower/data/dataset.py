@@ -31,7 +31,7 @@ class Split:
     groups: np.ndarray | None = None
     """A hash that the images share which must stay on one side. A set with exact shares has none."""
     source_rows: np.ndarray | None = None
-    """Each image's row in the source, before any was held out or left out."""
+    """Each image's row in the source, before any was held out or left out. Folders and label tables have none."""
     looks: np.ndarray | None = None
     """Under `feature-skew`, a hash of each image's look. `pictures` and `groups` are those of the unchanged images."""
 

@@ -14,8 +14,6 @@ from fedflower.base.text import counted, decode_text
 from fedflower.config import MAX_CLIENTS, Config
 from fedflower.data.dataset import Dataset, fingerprint_of
 
-SOURCE_ROWS = "source_rows"
-"""In place of `clients`, the rows as the source numbers them, before any is held out or left out."""
 _SHAPE = "a list of row numbers for each client, such as [[0, 1, 2], [3, 4]]"
 
 
@@ -54,8 +52,7 @@ def checked_rows(given: Any, images: int, origin: str) -> list[np.ndarray]:
             raise InputError(f"{origin} must be {_SHAPE}. Client {client} has {own.tolist()!r:.60}.")
         if (outside := own[(own < 0) | (own >= images)]).size:
             raise InputError(
-                f"{origin} gives client {client} the row {outside[0]}, and the rows of the training images run from "
-                f"0 to {images - 1}."
+                f"{origin} gives client {client} the row {outside[0]}, and the rows run from 0 to {images - 1}."
             )
     return [own.astype(np.int64) for own in rows]
 
@@ -84,13 +81,8 @@ def _from_function(config: Config, dataset: Dataset) -> list[np.ndarray]:
 def _from_file(config: Config, dataset: Dataset) -> list[np.ndarray]:
     file = Path(config.partition).expanduser()
     content = _read_json(file)
-    if isinstance(content, dict) and SOURCE_ROWS in content:
-        position = np.full(dataset.reading.rows, -1)
-        position[dataset.train.source_rows] = np.arange(len(dataset.train))
-        places = (position[own] for own in checked_rows(content[SOURCE_ROWS], len(position), str(file)))
-        return [own[own >= 0] for own in places]
     if not (isinstance(content, dict) and "clients" in content):
-        return checked_rows(content, len(dataset.train), str(file))
+        return _from_source_rows(content, dataset, str(file))
     if content.get("labels") not in (None, labels_hash(dataset)):
         raise _for_other_images(file, config)
     rows = checked_rows(content["clients"], len(dataset.train), str(file))
@@ -104,6 +96,19 @@ def _from_file(config: Config, dataset: Dataset) -> list[np.ndarray]:
     if len(held) != len(rows):
         raise InputError(f"{file} has {len(rows):,} clients, but validation rows for {len(held):,}.")
     return [np.concatenate(both) for both in zip(rows, held, strict=True)]
+
+
+def _from_source_rows(given: Any, dataset: Dataset, origin: str) -> list[np.ndarray]:
+    """Plain lists count the rows as the user has them, before any is held out or left out."""
+    if dataset.train.source_rows is None:
+        raise InputError(
+            "partition has row numbers, but the images of folders and label tables are read in no order of yours. "
+            "Name each image's client in a column or a folder, or give a function that deals by label."
+        )
+    position = np.full(dataset.reading.rows, -1)
+    position[dataset.train.source_rows] = np.arange(len(dataset.train))
+    places = (position[own] for own in checked_rows(given, len(position), origin))
+    return [own[own >= 0] for own in places]
 
 
 def _read_json(file: Path) -> Any:

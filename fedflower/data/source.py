@@ -36,7 +36,7 @@ class EncodedSplit:
     groups: np.ndarray | None = None
     """A hash of each row's patient or other group, where the data names any."""
     source_rows: np.ndarray | None = None
-    """Each row's number in the whole source, where the split is only a part of that."""
+    """Each row's number in the whole source, where the user can tell that too."""
 
 
 @dataclass(frozen=True)

@@ -10,24 +10,40 @@ from typing import TYPE_CHECKING, Any
 from pydantic import TypeAdapter
 
 from fedflower.base.errors import InputError
+from fedflower.base.text import counted
 from fedflower.config import Config
 from fedflower.config.keys.data import AS_FIRST_STORED
 from fedflower.runs.scores import SCORES_FILE, TestScores, Which
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from fedflower.strategies import Traits
 
 STUDY_FILE = "study.json"
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
+class TrainingRows(list[int]):
+    """Rows of a run's training split. The type tells them from rows of the source, which count the test images too."""
+
+
+@dataclass(frozen=True, repr=False)
 class Run:
     """One run folder. docs/run-folder.md describes its files."""
 
     path: Path
     config: Config
     info: dict[str, Any]
+
+    def __repr__(self) -> str:
+        done, score = (
+            f"{len(self.metrics)} of {self.config.num_server_rounds} rounds",
+            self._last_evaluation.get(self.metric),
+        )
+        facts = [self.config.strategy.rpartition(":")[2], counted(self.config.num_clients, "client"), done, self.status]
+        facts += [] if score is None else [f"last {self.metric.replace('_', ' ')} {score:.1%}"]
+        return f"<Run {self.path}: {', '.join(facts)}>"
 
     @property
     def status(self) -> str:
@@ -94,13 +110,19 @@ class Run:
     def partition(self) -> list[list[int]] | None:
         """Each client's rows of the training split, where the server made the split."""
         file = self.path / "partition.json"
-        return read_json(file)["clients"] if file.exists() else None
+        return list(map(TrainingRows, read_json(file)["clients"])) if file.exists() else None
 
     @cached_property
     def validation(self) -> list[list[int]]:
         """Each client's rows that were held out for validation. Empty where the server held none out."""
         file = self.path / "partition.json"
         return read_json(file).get("validation", []) if file.exists() else []
+
+    def rounds(self) -> "DataFrame":
+        """A row per round, and a column for each metric that is one number."""
+        from pandas import DataFrame
+
+        return DataFrame([{k: v for k, v in line.items() if isinstance(v, int | float)} for line in self.metrics])
 
     def curve(self, name: str) -> dict[int, float]:
         """One metric by round, for the rounds that have it."""

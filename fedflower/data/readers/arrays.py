@@ -40,6 +40,7 @@ def read_arrays(file: Path, scratch: Path, config: Config) -> Source:
             ] = array
     images = {split: _take_images(file, split, arrays, config) for split, arrays in by_split.items()}
     sheets = [_sheet(file, split, len(images[split]), arrays, declared) for split, arrays in by_split.items()]
+    sheets.sort(key=lambda sheet: sheet.split != names.TRAIN)
     account = Account(sum(sheet.length for sheet in sheets))
     refuse_above(MAX_IMAGES, account.rows, "images")
     if not account.rows:
@@ -63,7 +64,7 @@ def read_arrays(file: Path, scratch: Path, config: Config) -> Source:
         return sheet.describe(own)
 
     rows = Rows(cells.labels, cells.splits, cells.clients, fetch, describe, cells.places, declared, groups=cells.groups)
-    return assemble(rows, account, config)
+    return assemble(rows, account, config, is_numbered=True)
 
 
 def _unpacked(file: Path, scratch: Path) -> dict[str, np.ndarray]:

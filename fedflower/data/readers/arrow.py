@@ -55,6 +55,7 @@ def quiet_datasets(progress: bool) -> Iterator[None]:
 
 
 def read_tables(tables: Sequence[NamedTable], origin: str, config: Config, root: Path = Path()) -> Source:
+    tables = sorted(tables, key=lambda named: named.split != names.TRAIN)
     sheets = [_sheet(named, origin) for named in tables]
     main = tables[sheets.index(training_sheet(sheets))].table
     starts = np.cumsum([0, *(sheet.length for sheet in sheets)])
@@ -88,14 +89,14 @@ def read_tables(tables: Sequence[NamedTable], origin: str, config: Config, root:
 
     declared = getattr(main.features.get(cells.label_column), "names", ())
     rows = Rows(cells.labels, cells.splits, cells.clients, fetch, describe, cells.places, declared, groups=cells.groups)
-    return assemble(rows, account, config)
+    return assemble(rows, account, config, is_numbered=True)
 
 
 def _sheet(named: NamedTable, origin: str) -> Sheet:
     import pyarrow as pa
 
     table = named.table
-    own = [one.name for one in table.data.schema if not (pa.types.is_nested(one.type) or _holds_image(one.type))]
+    own = [one.name for one in table.data.schema if not (pa.types.is_nested(one.type) or holds_image(one.type))]
 
     @cache
     def values(column: str) -> list[str]:
@@ -113,7 +114,7 @@ def _sheet(named: NamedTable, origin: str) -> Sheet:
     )
 
 
-def _holds_image(kind: Any) -> bool:
+def holds_image(kind: Any) -> bool:
     import pyarrow as pa
 
     is_pair = pa.types.is_struct(kind) and {part.name for part in kind} == {"bytes", "path"}
@@ -121,7 +122,7 @@ def _holds_image(kind: Any) -> bool:
 
 
 def _image_column(table: "Table", account: Account, config: Config) -> str:
-    images = [column.name for column in table.data.schema if _holds_image(column.type)]
+    images = [column.name for column in table.data.schema if holds_image(column.type)]
     if not images:
         raise InputError(f"No column of {names.listed(table.column_names)} holds encoded images. Choose another set.")
     if config.image_column:

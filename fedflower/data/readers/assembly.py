@@ -38,7 +38,8 @@ class Rows:
     groups: Sequence[str] | None = None
 
 
-def assemble(rows: Rows, account: Account, config: Config) -> Source:
+def assemble(rows: Rows, account: Account, config: Config, is_numbered: bool = False) -> Source:
+    """`is_numbered` says that the rows have the order that the user sees, with the training table first."""
     rows, key = _renamed(rows, config.renamed_classes), fold if config.keeps_first_rules else class_key
     by_split: dict[str, list[int]] = defaultdict(list)
     unlabelled = _missing_labels(rows, account, config.missing_labels)
@@ -72,7 +73,7 @@ def assemble(rows: Rows, account: Account, config: Config) -> Source:
             describe=lambda position: rows.describe(members[position]),
             owners=owners,
             groups=group_hashes([rows.groups[row] for row in members]) if rows.groups else None,
-            source_rows=np.array(members, dtype=np.int64),
+            source_rows=np.array(members, dtype=np.int64) if is_numbered else None,
         )
 
     owner_names, owners, test_owners = _owners(rows, train, test)

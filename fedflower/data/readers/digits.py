@@ -14,7 +14,10 @@ def read_digits() -> Source:
     digits = load_digits()
     images = np.rint(digits.images * (255 / _DARKEST)).astype(np.uint8)
     part = EncodedSplit(
-        digits.target.astype(np.int64), lambda rows: list(images[list(rows)]), lambda row: f"digit {row}"
+        digits.target.astype(np.int64),
+        lambda rows: list(images[list(rows)]),
+        lambda row: f"digit {row}",
+        source_rows=np.arange(len(images)),
     )
     account = Account(len(images), {"training images": "scikit-learn's digits"})
     return Source(tuple(map(str, digits.target_names)), part, account=account, is_fixed=True)

@@ -1,6 +1,5 @@
 """`extra-metrics`: a function of the user's that adds numbers to each evaluation."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
@@ -13,14 +12,15 @@ from torch import nn
 
 from fedflower.base.errors import InputError
 from fedflower.base.plugins import load_object
+from fedflower.config.values import plain
 from fedflower.data.batches import Preprocessor
 from fedflower.server.observers.base import FinishedRound, Observer, RunContext
 from fedflower.strategies import Model
 from fedflower.training.client_data import ClientData
 from fedflower.training.scoring import fixed_sample
 
-PREFIX = "extra_"
-"""It keeps the user's names apart from the fields that a report reads."""
+# The beginnings of the fields that a report reads, and that not every line has.
+_RESERVED = ("validation_", "personalised_", "best_round", "epsilon", "imbalanced", "trained", "unscored")
 
 
 class EvaluatedModel:
@@ -71,7 +71,7 @@ class ExtraMetrics(Observer):
         clients, found = range(self.config.num_clients), defaultdict(list)
         for weights in map(self.run.fleet.store.read, clients) if self.run.job.traits.isolated else [finished.model]:
             for name, value in self._numbers(EvaluatedModel(self.run, weights, finished.number)).items():
-                found[PREFIX + re.sub(r"\W", "_", str(name))].append(value)
+                found["extra_" * (name in finished.line or name.startswith(_RESERVED)) + name].append(value)
         return {name: fmean(values) for name, values in found.items()}
 
     def _numbers(self, evaluated: EvaluatedModel) -> dict[str, float]:
@@ -81,7 +81,7 @@ class ExtraMetrics(Observer):
             with torch.random.fork_rng(devices=[]):
                 result = function(evaluated)
             named = result if isinstance(result, Mapping) else {spec.rpartition(":")[2]: result}
-            return {name: float(value) for name, value in named.items()}
+            return {str(name): float(plain(value)) for name, value in named.items()}
         except Exception as error:
             raise InputError(
                 f"extra-metrics = {spec!r} failed in round {evaluated.round}: {error!r}. It takes one argument, and "
