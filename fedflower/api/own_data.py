@@ -9,12 +9,10 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 import numpy as np
 import pyarrow as pa
-from datasets.table import embed_table_storage
 from PIL import Image
 from pyarrow import parquet
 
@@ -24,6 +22,9 @@ from fedflower.config.values import plain
 from fedflower.data import names
 from fedflower.data.readers.arrow import holds_image
 from fedflower.data.readers.sheets import as_text
+
+if TYPE_CHECKING:
+    from datasets import Dataset as Table
 
 _KINDS = (
     "Give a pair (images, labels), a torch Dataset or a datasets.Dataset, or a dict of those under 'train' and 'test'."
@@ -81,12 +82,17 @@ def store_dataset(dataset: Any, inputs: Path) -> Path:
     return stored(inputs, "images", suffix, partial(write, splits))
 
 
+def is_table(part: Any) -> bool:
+    """Whether it is a datasets.Dataset. That library takes seconds to import."""
+    return hasattr(part, "column_names") and hasattr(part, "with_format")
+
+
 def _is_pair(part: Any) -> bool:
     return isinstance(part, tuple | list) and len(part) == 2
 
 
 def _is_table_of_files(part: Any) -> bool:
-    return isinstance(part, datasets.Dataset) and any(holds_image(column.type) for column in part.data.schema)
+    return is_table(part) and any(holds_image(column.type) for column in part.data.schema)
 
 
 def _check(part: Any) -> None:
@@ -98,7 +104,7 @@ def _check(part: Any) -> None:
         raise InputError(f"dataset has {len(pieces[0]):,} images, and {len(pieces[-1]):,} labels. {_KINDS}")
     if not length_of(part):
         raise InputError("dataset has a split without images. Leave it out.")
-    if isinstance(part, datasets.Dataset):
+    if is_table(part):
         if part.format["type"] == "custom":
             raise InputError("dataset has a transform, which would not be applied. Pass dataset.with_format(None).")
         return
@@ -111,7 +117,7 @@ def _check(part: Any) -> None:
 
 
 def _rows(part: Any) -> Iterator[Row]:
-    if isinstance(part, datasets.Dataset):
+    if is_table(part):
         part = part.with_format("numpy")
     items = zip(*part, strict=True) if _is_pair(part) else (part[row] for row in range(len(part)))
     for row, item in enumerate(items):
@@ -132,7 +138,7 @@ def _is_image(value: Any) -> bool:
 
 def _class_names(part: Any) -> list[str]:
     """Those that the label column of a table or one of torchvision's sets declares."""
-    if isinstance(part, datasets.Dataset):
+    if is_table(part):
         column = names.usual_column(part.column_names, names.LABEL_COLUMNS)
         return list(getattr(part.features.get(column), "names", ()))
     while hasattr(part, "indices") and hasattr(part, "dataset"):  # a Subset
@@ -190,12 +196,16 @@ def _write_parquet(splits: Mapping[str, Any], folder: Path) -> None:
                 writer.write_table(table)
 
 
-def _embedded(table: datasets.Dataset) -> Iterator[pa.Table]:
+def _embedded(table: "Table") -> Iterator[pa.Table]:
     """With the images themselves, where the table has only their paths."""
+    from datasets.table import embed_table_storage
+
     return map(embed_table_storage, table.with_format("arrow").iter(_ROWS_AT_ONCE))
 
 
 def _encoded(part: Any) -> Iterator[pa.Table]:
+    import datasets
+
     rows, classes, schema = _rows(part), _class_names(part), None
     while batch := list(islice(rows, _ROWS_AT_ONCE)):
         table = pa.Table.from_pylist([{**cells, "image": _lossless(image)} for image, cells in batch], schema)

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import datasets
 import numpy as np
 import xxhash
 
-from fedflower.api.own_data import length_of, splits_of, stored
+from fedflower.api.own_data import is_table, length_of, splits_of, stored
 from fedflower.base.errors import InputError
 from fedflower.config import KEYS, Config
 from fedflower.data.loading import plain_dataset
@@ -22,6 +21,9 @@ from fedflower.data.readers.arrow import quiet_datasets
 from fedflower.data.source import MAX_IMAGES
 from fedflower.experiment.choices import as_the_model_sees
 from fedflower.runs.reader import TrainingRows
+
+if TYPE_CHECKING:
+    from datasets import Dataset as Table
 
 _ROW = "fedflower_row"
 
@@ -43,17 +45,19 @@ def _from_lists(given: Any, train: Any) -> object:
 
 
 def _from_partitioner(partitioner: Any, train: Any, values: Mapping[str, Any]) -> object:
+    from datasets import Dataset
+
     if partitioner.is_dataset_assigned():
         return _dealt_before(partitioner, train)
-    if isinstance(train, datasets.Dataset):
+    if is_table(train):
         return _dealt(partitioner, train.with_format(None))
     reading = {key: value for key, value in values.items() if key in KEYS and KEYS[key].owner in ("data", "model")}
     loaded = plain_dataset(as_the_model_sees(Config.parse(reading)))
-    table = datasets.Dataset.from_dict(dict.fromkeys(("label", "labels"), loaded.train.labels))
+    table = Dataset.from_dict(dict.fromkeys(("label", "labels"), loaded.train.labels))
     return {"clients": _dealt(partitioner, table), "labels": labels_hash(loaded)}
 
 
-def _dealt(partitioner: Any, table: datasets.Dataset) -> list[list[int]]:
+def _dealt(partitioner: Any, table: "Table") -> list[list[int]]:
     """A partitioner takes one data set only, so a copy deals, and the caller's can be used again."""
     try:
         with quiet_datasets(progress=False):
@@ -70,7 +74,7 @@ def _dealt(partitioner: Any, table: datasets.Dataset) -> list[list[int]]:
 def _dealt_before(partitioner: Any, train: Any) -> list[list[int]]:
     """Its partitions carry no row numbers, so their rows are found by their content."""
     advice = "Pass that datasets.Dataset as dataset, or a new partitioner."
-    if not isinstance(train, datasets.Dataset):
+    if not is_table(train):
         raise InputError(f"The partitioner already has a data set. {advice}")
     rows = defaultdict(list)
     for row, content in enumerate(_contents(train)):
@@ -82,6 +86,6 @@ def _dealt_before(partitioner: Any, train: Any) -> list[list[int]]:
     return [[next(equal_rows[content]) for content in part] for part in parts]
 
 
-def _contents(table: datasets.Dataset) -> Iterator[int]:
+def _contents(table: "Table") -> Iterator[int]:
     for batch in table.with_format("arrow").iter(128):
         yield from (xxhash.xxh3_128_intdigest(repr(row).encode()) for row in batch.to_pylist())
