@@ -1,6 +1,5 @@
 """What a node builds once for a run: its data, its network, and the clients' side of the run's parts."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,6 @@ from fedflower.client.causes import TellableError, is_simulated
 from fedflower.client.frozen_weights import frozen_weights
 from fedflower.client.node import device_budget
 from fedflower.client.own_images import Rows, copy_of_the_servers, own_images
-from fedflower.client.resident_models import ResidentModels
 from fedflower.client.site_demands import check_privacy, without_small_classes
 from fedflower.data import Dataset, cache, load_dataset, relabel
 from fedflower.data.looks import with_looks
@@ -21,12 +19,9 @@ from fedflower.experiment.worker import Worker, structure_of
 from fedflower.models.architectures import Architecture
 from fedflower.protocol.messages import Job
 from fedflower.ridge.solving import Solver
-from fedflower.strategies import Model, Parts, Turn
-from fedflower.strategies.aggregators import Mean
-from fedflower.strategies.codecs import NoCompression
+from fedflower.strategies import Parts, Turn
 from fedflower.strategies.mixing import SumCache
-from fedflower.strategies.transport.messages import has_neighbours, received_models
-from fedflower.training.device import room_for_models, set_up_process, training_device
+from fedflower.training.device import set_up_process, training_device
 from fedflower.training.features import Features
 from fedflower.training.trainer import network_for
 
@@ -71,21 +66,6 @@ class LoadedRun:
     def first_features(self) -> Features:
         """The features for a head start, where the backbone trains afterwards."""
         return self.worker.features_of_the_backbone()
-
-    def mixed_on_the_gpu(self, content: RecordDict, slots: Sequence[int]) -> dict[int, Model]:
-        """What a cohort's gossip clients receive, by slot. It is empty where each has to mix for itself."""
-        if len(slots) < 2 or not all(has_neighbours(content, slot) for slot in slots) or not self._resident:
-            return {}
-        sums = self._resident.weighted_sums([received_models(content, slot) for slot in slots])
-        return dict(zip(slots, sums, strict=True))
-
-    @cached_property
-    def _resident(self) -> ResidentModels | None:
-        config, network = self.job.config, self.worker.network
-        is_plain = (config.aggregator, config.compression, self.turn) == (Mean.name, NoCompression.name, Turn)
-        fits = config.num_clients * network.flat[network.travelling].nbytes <= room_for_models(network.device)
-        serves = is_plain and fits and ResidentModels.serves(self.job.layout)
-        return ResidentModels(config.num_clients, network.flat[network.travelling]) if serves else None
 
 
 def _the_servers(job: Job) -> Dataset:

@@ -99,11 +99,11 @@ class Recorder:
             self._being_written.result()
             self._being_written = None
             self._release_the_one_before()
-        has_waited = time.perf_counter() - self._checkpoint_began >= config.checkpoint_seconds
+        has_waited = time.perf_counter() - self._checkpoint_began >= self.run.fleet.checkpoint_seconds
         if not (is_last or (has_waited and server_round % config.checkpoint_every == 0)):
             return
         self._checkpoint_began = time.perf_counter()
-        if is_last or not config.checkpoint_seconds:
+        if is_last or not self.run.fleet.checkpoint_seconds:
             self._take_checkpoint(server_round)
             self.checkpoint.commit(self.run.folder)
             self._release_the_one_before()
