@@ -1,7 +1,7 @@
 """`fedflower compare`, `sweep` and `stability`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,8 +9,7 @@ from fedflower.base.errors import InputError
 from fedflower.cli.options import ConfigArgument, NodesOption, SetOption, StudyOption
 
 if TYPE_CHECKING:
-    from fedflower.runs.reader import Run
-    from fedflower.studies.grid import Study
+    from fedflower.studies.expansion import Study
 
 TopologiesOption = Annotated[str, typer.Option(metavar="A,B", help="Kinds or files, separated by commas.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Check the runs and show their cost, but start none.")]
@@ -22,6 +21,10 @@ def compare(
     settings: SetOption = None,
     topologies: TopologiesOption = "ring,exp",
     seeds: Annotated[int, typer.Option(min=1, max=100, help="Runs of each mode.")] = 3,
+    tune: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[KEY=]A,B", help="Learning rates, or values of KEY, that each mode tries first."),
+    ] = None,
     nodes: NodesOption = None,
     dry_run: DryRunOption = False,
 ) -> None:
@@ -36,7 +39,9 @@ def compare(
 
     if not (graphs := _graphs(topologies)):
         raise InputError("--topologies needs at least one graph, such as ring,exp.")
-    _run_and_report(comparison_study(load_config(config, settings), graphs, seeds), out, nodes, dry_run)
+    _run_and_report(
+        comparison_study(load_config(config, settings), graphs, seeds, _choices(tune or [])), out, nodes, dry_run
+    )
 
 
 def sweep(
@@ -89,38 +94,36 @@ def stability(
         raise InputError("--participation and --topologies are both empty, so there is nothing to run.")
 
     from fedflower.report import write_report
-    from fedflower.studies.runner import raise_failures, run_study
+    from fedflower.report.table import Column, Table
+    from fedflower.studies.parts import StudyPart
+    from fedflower.studies.runner import raise_failures, run_part
     from fedflower.studies.twins import twin_study
 
     study, folder = twin_study(loaded, shares, graphs, repeats, points), out.expanduser().resolve()
-    raise_failures(run_study(study, folder, nodes, dry_run))
+    raise_failures(run_part(study, folder, StudyPart(), nodes, dry_run)[0])
     if not dry_run:
         rows = [
             [found.label, f"{found.client_distance[-1]:.3g}", f"{found.largest_loss_change[-1]:.3g}"]
             for found in study.write_results(folder)
         ]
-        _print_table(["After the last round", "Client distance", "Largest loss change"], rows)
+        headings = ("After the last round", "Client distance", "Largest loss change")
+        print(Table([Column(heading, heading) for heading in headings], rows).to_text())
         print(f"Report: {write_report([folder])}")
 
 
 def _run_and_report(study: "Study", out: Path, nodes: int | None, dry_run: bool, part: str = "1/1") -> None:
     from fedflower.report import write_report
-    from fedflower.report.comparison import compare_runs
-    from fedflower.runs.reader import load_run
     from fedflower.studies.parts import StudyPart
-    from fedflower.studies.runner import raise_failures, run_folder, run_part
+    from fedflower.studies.runner import has_results, raise_failures, run_part
+    from fedflower.studies.stored import load_study
 
     folder = out.expanduser().resolve()
     failures, has_ended = run_part(study, folder, StudyPart.parse(part), nodes, dry_run)
     if not has_ended and not dry_run:
         print("This part has ended. The last one to end will write the report.")
-    finished: list[Run] = [
-        load_run(run_folder(folder, name)) for name in study.runs if name not in failures and has_ended
-    ]
-    if finished:
-        comparison = compare_runs(finished)
-        _print_table(*comparison.table())
-        print(*comparison.verdicts, *comparison.notes, f"Report: {write_report([folder])}", sep="\n")
+    if has_ended and has_results(folder):
+        print(load_study(folder).summary(), flush=True)
+        print(f"Report: {write_report([folder])}")
     raise_failures(failures)
 
 
@@ -134,8 +137,17 @@ def _graphs(text: str) -> list[str]:
     return [resolve_paths({"topology": item}, Path.cwd())["topology"] for item in _items(text)]
 
 
-def _print_table(header: list[str], rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for first, *others in (header, *rows):
-        print(first.ljust(widths[0]), *map(str.rjust, others, widths[1:]), sep="  ")
-    print()
+def _choices(options: list[str]) -> dict[str, list[Any]]:
+    from fedflower.config import canonical_key
+    from fedflower.config.files import parse_settings
+    from fedflower.studies.tuning import check_choices
+
+    choices: dict[str, list[Any]] = {}
+    for option in options:
+        name, _, values = option.rpartition("=")
+        key = canonical_key(name) or "learning-rate"
+        choices.setdefault(key, []).extend(
+            parse_settings([f"{key}={item}"])[key] for item in _items(values.strip("[ ]"))
+        )
+    check_choices(choices, "--tune")
+    return choices

@@ -1,6 +1,6 @@
 """Every method against one that the user names as the baseline."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from fedflower.base.errors import InputError
@@ -23,13 +23,20 @@ def find_duels(groups: Sequence[Group], name: str) -> list[Duel]:
         keys = axes & rival.settings.keys() & baseline.settings.keys()
         return all(rival.settings[key] == baseline.settings[key] for key in keys) and rival.has_task_of(baseline)
 
-    return [
-        Duel(rival, baseline)
-        for baseline in baselines
-        for rival in scored
-        if rival not in baselines and _test_images(rival) == _test_images(baseline)
-        if by_label or share_a_task(rival, baseline)
-    ]
+    # A large study has many tasks, so each baseline looks only among the groups that agree in what all of them set.
+    common = [] if by_label else [key for key in axes if all(key in group.settings for group in scored)]
+    rivals, duels, are_baselines = defaultdict[object, list[Group]](list), list[Duel](), set(baselines)
+
+    def place(group: Group) -> object:
+        return _test_images(group), *(group.settings[key] for key in common)
+
+    for group in scored:
+        if group not in are_baselines:
+            rivals[place(group)].append(group)
+    for baseline in baselines:
+        own = [rival for rival in rivals[place(baseline)] if by_label or share_a_task(rival, baseline)]
+        duels += [Duel(rival, baseline, comparisons=len(own)) for rival in own]
+    return duels
 
 
 def overall_against(duels: Sequence[Duel]) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from fedflower.report.drawing import Chart, new_axes
 from fedflower.report.groups import Group
 from fedflower.report.heat_maps import draw_confusion
+from fedflower.report.results import which_model
 from fedflower.report.spread import Spread
 from fedflower.report.table import Cell, Column, Table, count, percent
 from fedflower.runs.tally import Tally
@@ -17,16 +18,21 @@ _MOST_MATRICES, _MOST_MATRIX_CLASSES = 4, 200
 
 
 def balance_table(groups: Sequence[Group]) -> Table:
-    names = {"test_accuracy": "Accuracy, %", "balanced_accuracy": "Balanced accuracy, %", "macro_f1": "Macro F1, %"}
-    scored = [group for group in groups if group.test_scores]
+    names = {
+        "test_accuracy": "Test accuracy, %",
+        "balanced_accuracy": "Test balanced accuracy, %",
+        "macro_f1": "Test macro F1, %",
+    }
+    scored = [group for group in groups if group.completed and all(run.class_shares for run in group.completed)]
     rows: list[Sequence[Cell]] = [(group.label, *map(group.score, names)) for group in scored]
-    if len({tuple(sorted(_shares(scores.tally))) for group in scored for scores in group.test_scores}) == 1:
-        tally = scored[0].test_scores[0].tally
+    is_one_test = len({run.class_shares for group in scored for run in group.completed}) == 1
+    if is_one_test and (scores := scored[0].completed[0].scores()):
+        tally = scores.tally
         share, classes = tally.majority("accuracy"), len(tally.support)
         guessed = (share, 1 / classes, 2 * share / (1 + share) / classes)
         rows.append(("Always the commonest class", *(Spread((value,)) for value in guessed)))
     columns = [Column("Setting", "setting"), *(Column(heading, name, percent) for name, heading in names.items())]
-    return Table(columns, rows, f"On the test images, for {_which_model(scored)}.")
+    return Table(columns, rows, f"On the test images, for {which_model(scored)}.")
 
 
 def recall_table(groups: Sequence[Group]) -> Table:
@@ -43,8 +49,16 @@ def recall_table(groups: Sequence[Group]) -> Table:
         (classes[label], images[label], *(recall(group, label) for group in shown))
         for label in sorted(first.recalls, key=first.recalls.__getitem__)
     ]
-    columns = [Column("Class", "class"), Column("Test images", "images", count), *_setting_columns(shown, "Recall")]
-    return Table(columns, rows, f"The share of each class that is recognised, weakest first.{_omitted(groups, shown)}")
+    columns = [
+        Column("Class", "class"),
+        Column("Test images", "images", count),
+        *_setting_columns(shown, "Test recall"),
+    ]
+    return Table(
+        columns,
+        rows,
+        f"The share of each class's test images that is recognised, weakest first.{_omitted(groups, shown)}",
+    )
 
 
 def site_scores(group: Group, metric: str) -> dict[int, Spread]:
@@ -76,7 +90,7 @@ def site_table(groups: Sequence[Group], metric: str) -> Table:
 
 
 def confusion_chart(groups: Sequence[Group]) -> Chart | None:
-    scored = [g for g in groups if g.test_scores and len(g.runs[0].info["classes"]) <= _MOST_MATRIX_CLASSES]
+    scored = [g for g in groups if g.has_test_scores and len(g.runs[0].info["classes"]) <= _MOST_MATRIX_CLASSES]
     panels = []
     for group in scored if len(scored) <= _MOST_MATRICES else ():
         classes, axes = group.runs[0].info["classes"], new_axes(group.label if len(groups) > 1 else "", height=4.0)
@@ -89,10 +103,6 @@ def confusion_chart(groups: Sequence[Group]) -> Chart | None:
     return Chart.of("Confusion", caption, panels) if panels else None
 
 
-def _shares(tally: Tally) -> list[float]:
-    return [round(images / tally.images, 9) for images in tally.support.values()]
-
-
 def _models(group: Group) -> int:
     """Training alone, the server scores every client's model on all its test images."""
     return group.config.num_clients if group.mode.isolated and group.runs[0].info.get("data") else 1
@@ -100,7 +110,7 @@ def _models(group: Group) -> int:
 
 def _comparable(groups: Sequence[Group]) -> list[Group]:
     """The federated settings come first, since the rows are ordered by the first."""
-    scored = sorted((group for group in groups if group.test_scores), key=lambda group: group.mode.is_baseline)
+    scored = sorted((group for group in groups if group.has_test_scores), key=lambda group: group.mode.is_baseline)
     return [g for g in scored if g.runs[0].info["classes"] == scored[0].runs[0].info["classes"]][:_MOST_SETTINGS]
 
 
@@ -110,10 +120,3 @@ def _setting_columns(groups: Sequence[Group], what: str) -> list[Column]:
 
 def _omitted(groups: Sequence[Group], shown: Sequence[Group]) -> str:
     return f" It shows {len(shown)} of the {len(groups)} settings." if len(shown) < len(groups) else ""
-
-
-def _which_model(groups: Sequence[Group]) -> str:
-    selecting = sum(group.selects for group in groups)
-    if not selecting:
-        return "the last model"
-    return "the model that validation chose" + (", or else the last one" if selecting < len(groups) else "")

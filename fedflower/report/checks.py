@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import pairwise
+from typing import TypeVar
 
 from fedflower.base.errors import InputError
 from fedflower.config import keys_where
@@ -16,6 +17,8 @@ NUMERIC_METRICS = (
     "validation_accuracy", "validation_balanced_accuracy", "simulated_seconds", "simulated_seconds_direct", "epsilon",
 )  # fmt: skip
 _DATA_KEYS = keys_where(lambda key: key.owner == "data" or key.reads_data)
+
+AnyRun = TypeVar("AnyRun", bound=Run)
 
 
 def check_metrics(run: Run) -> None:
@@ -35,19 +38,24 @@ def check_metrics(run: Run) -> None:
 
 
 def check_same_data(runs: Sequence[Run]) -> None:
-    for first, second in combinations(runs, 2):
+    """One sweep may have the data as an axis. The labels then name it, and no mean or verdict crosses it."""
+    studies = {study_file(run) for run in runs}
+    may_vary = len(studies) == 1 and None not in studies
+    firsts: dict[object, Run] = {}
+    for second in runs:
+        values = second.config.to_dict()
+        first = firsts.setdefault(may_vary and tuple(values[key] for key in _DATA_KEYS), second)
         if first.info.get("classes") != second.info.get("classes"):
             difference = "have different classes"
         elif _fingerprint(first) != _fingerprint(second):
             difference = "used different data (their fingerprints differ)"
         else:
             continue
-        if not _study_varies_data(first, second):
-            raise InputError(f"Cannot compare {first.path} with {second.path}: they {difference}. Report them apart.")
+        raise InputError(f"Cannot compare {first.path} with {second.path}: they {difference}. Report them apart.")
 
 
 def check_distinct_seeds(repeats: Sequence[Run]) -> None:
-    for first, second in combinations(repeats, 2):
+    for first, second in pairwise(sorted(repeats, key=lambda run: run.config.seed)):
         if first.config.seed == second.config.seed:
             raise InputError(
                 f"{first.path} and {second.path} have the same settings and the same seed, {first.config.seed}, "
@@ -55,7 +63,7 @@ def check_distinct_seeds(repeats: Sequence[Run]) -> None:
             )
 
 
-def without_repeats(runs: Sequence[Run]) -> list[Run]:
+def without_repeats(runs: Sequence[AnyRun]) -> list[AnyRun]:
     """A study may hold one run twice, under values of a key that had no effect on it. The first one counts."""
     firsts: dict[object, Run] = {}
 
@@ -68,9 +76,3 @@ def without_repeats(runs: Sequence[Run]) -> list[Run]:
 
 def _fingerprint(run: Run) -> str | None:
     return (run.info.get("data") or {}).get("fingerprint")
-
-
-def _study_varies_data(first: Run, second: Run) -> bool:
-    """A sweep may have the data as an axis. The labels then name it, and no mean or verdict crosses it."""
-    same_study = study_file(first) == study_file(second) is not None
-    return same_study and any(first.config.to_dict()[key] != second.config.to_dict()[key] for key in _DATA_KEYS)

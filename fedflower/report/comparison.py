@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fedflower.base.errors import InputError
-from fedflower.base.machine import in_bytes
 from fedflower.base.text import first_few
 from fedflower.report.baseline import find_duels, overall_against
-from fedflower.report.checks import check_metrics, check_same_data, without_repeats
+from fedflower.report.checks import check_same_data, without_repeats
+from fedflower.report.digest import Digest, has_diverged
 from fedflower.report.groups import Group, group_runs
-from fedflower.report.method_names import study_of
-from fedflower.report.table import Column, Table, count, percent
+from fedflower.report.study_facts import StudyFacts
+from fedflower.report.tuning import Tuning, tuning_notes
 from fedflower.report.verdict import UNEVEN, BandwidthDuel, Duel, find_bandwidth_duels, overall_sentence
-from fedflower.report.warnings import listed, run_warnings
+from fedflower.report.warnings import listed
 from fedflower.runs.reader import Run
 
 _IMBALANCED = (
@@ -26,12 +26,24 @@ _IMBALANCED = (
 class Comparison:
     groups: list[Group]
     bandwidth_duels: list[BandwidthDuel]
-    left_out: list[Run]
-    """Unfinished runs, which count in no mean."""
-    twins: list[Run]
+    left_out: list[Digest]
+    """Unfinished runs, which count in no mean. One that diverged is not among them."""
+    twins: list[Digest]
     """Runs that repeat another with one image swapped. They measure stability, and would only double every curve."""
     duels: list[Duel] = field(default_factory=list)
     """With a baseline, these give the verdicts."""
+    tunings: list[tuple[str, Tuning]] = field(default_factory=list)
+    """Each tuned arm's label and trials."""
+
+    @property
+    def all_duels(self) -> Sequence[Duel]:
+        return self.duels or self.bandwidth_duels
+
+    @property
+    def duel_by_rival(self) -> dict[Group, Duel]:
+        """It is empty where any setting is the rival in several."""
+        by_rival = {duel.rival: duel for duel in self.all_duels}
+        return by_rival if len(by_rival) == len(self.all_duels) else {}
 
     @property
     def verdicts(self) -> list[str]:
@@ -50,6 +62,8 @@ class Comparison:
             dict.fromkeys(
                 [
                     *left_out,
+                    *self._divergences(),
+                    *tuning_notes(self.tunings),
                     *self._warnings(),
                     *([_IMBALANCED] if any(group.metric != "test_accuracy" for group in self.groups) else ()),
                     *(twins if self.twins else ()),
@@ -59,37 +73,19 @@ class Comparison:
             )
         )
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
-        """The header and the rows of a summary that fits a terminal."""
-        columns = [
-            Column("Setting", "setting"),
-            Column("Seeds", "seeds", count),
-            Column("Final accuracy, %", "final", percent),
-            Column("Balanced, %", "balanced", percent),
-            Column("Busiest node, per round", "bytes_busiest_node", in_bytes),
-            Column("All traffic", "bytes_total", in_bytes),
-            Column("Images trained", "images_trained", count),
-        ]
-        rows = [
-            (
-                *(
-                    g.label,
-                    len(g.runs),
-                    g.accuracy(),
-                    None if g.metric == "test_accuracy" else g.accuracy("final", g.metric),
-                ),
-                *(_busiest_node(g), g.total("bytes_total"), g.total("images_trained")),
-            )
-            for g in self.groups
-        ]
-        table = Table(columns, rows).for_reading()
-        return table.header, table.text_rows
+    def _divergences(self) -> Iterator[str]:
+        for group in self.groups:
+            if seeds := [str(run.config.seed) for run in group.diverged]:
+                yield (
+                    f"{group.label} diverged with seed{'s' * (len(seeds) > 1)} {listed(seeds)}, "
+                    f"which counts as a random guess: {group.chance:.1%}."
+                )
 
     def _warnings(self) -> Iterator[str]:
         runs = [run for group in self.groups for run in group.runs]
         affected: dict[str, list[str]] = {}
-        for run in runs:
-            for warning in run_warnings(run):
+        for run in (run for group in self.groups for run in group.completed):
+            for warning in run.warnings:
                 affected.setdefault(warning, []).append(run.path.name)
         for warning, names in affected.items():
             where = "Every run" if len(names) == len(runs) else listed(names)
@@ -111,8 +107,8 @@ class Comparison:
     def _uneven_traffic(self) -> Iterator[str]:
         for duel in self.bandwidth_duels:
             sides = [
-                (_busiest_node(duel.rival), f"the busiest client of {duel.rival.mode_label}"),
-                (_busiest_node(duel.baseline), f"the server of {duel.baseline.mode_label}"),
+                (duel.rival.busiest_node, f"the busiest client of {duel.rival.mode_label}"),
+                (duel.baseline.busiest_node, f"the server of {duel.baseline.mode_label}"),
             ]
             (less, lighter), (more, heavier) = sorted(sides)
             if duel.factor == 1 and less and more / less > UNEVEN:
@@ -120,35 +116,28 @@ class Comparison:
 
 
 def compare_runs(runs: Sequence[Run], baseline: str = "") -> Comparison:
-    """Group the finished runs by their settings. A run on its own counts whether or not it has finished."""
-    counted = [run for run in runs if run.status == "finished" or len(runs) == 1]
-    left_out = [run for run in runs if run.status != "finished" and len(runs) > 1]
+    """Group the runs that finished or diverged. A run on its own counts however far it has come."""
+    counted, left_out = list[Digest](), list[Digest]()
+    for run in map(Digest.of, runs):
+        (counted if run.status == "finished" or has_diverged(run) or len(runs) == 1 else left_out).append(run)
     if not counted:
         reasons = "".join(f"\n{describe_unfinished(run)}" for run in left_out)
         raise InputError(f"No run has finished, so there is nothing to compare. Report one run at a time.{reasons}")
     counted = without_repeats(counted)
-    for run in counted:
-        check_metrics(run)
     check_same_data(counted)
     originals = [run for run in counted if not run.config.substitution]
     twins = [run for run in counted if originals and run.config.substitution]
-    groups = group_runs(originals or counted)
-    duels = find_duels(groups, baseline) if baseline.strip() else _duels_of_the_study(groups)
-    return Comparison(groups, find_bandwidth_duels(groups), left_out, twins, duels)
+    facts = StudyFacts.about(counted)
+    groups = group_runs(originals or counted, facts)
+    # There are no duels while the study's baseline has no finished run.
+    baseline = baseline.strip() or facts.baseline * any(g.arm == facts.baseline and g.score() for g in groups)
+    tunings = [(group.label, tuning) for group in groups if (tuning := facts.tuning_of.get(group.runs[0].path))]
+    duels = find_duels(groups, baseline) if baseline else []
+    return Comparison(groups, find_bandwidth_duels(groups), left_out, twins, duels, tunings)
 
 
-def _duels_of_the_study(groups: Sequence[Group]) -> list[Duel]:
-    """There are no duels while the study's baseline has no finished run."""
-    baseline = study_of(groups[0].runs[0]).get("baseline")
-    return find_duels(groups, baseline) if baseline and any(group.arm == baseline for group in groups) else []
-
-
-def describe_unfinished(run: Run) -> str:
+def describe_unfinished(run: Digest) -> str:
     state = {"running": "is unfinished", "stopped": "was stopped"}.get(run.status, run.status)
     error = str(run.info.get("error") or "").strip().rstrip(".")
-    progress = f"after {len(run.metrics)} of {run.config.num_server_rounds} rounds"
+    progress = f"after {run.rounds} of {run.config.num_server_rounds} rounds"
     return f"Run {run.path.name} {state} {progress}{f': {error}' if error else ''}."
-
-
-def _busiest_node(group: Group) -> float:
-    return max(group.per_round("bytes_server"), group.per_round("bytes_busiest_client"))

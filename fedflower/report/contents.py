@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedflower.base.machine import in_bytes, in_time
-from fedflower.report import breakdown, pictures, privacy, tables, timing, trends
+from fedflower.report import breakdown, pictures, privacy, results, tables, timing, trends
 from fedflower.report.colours import colours_of
 from fedflower.report.comparison import Comparison, describe_unfinished
 from fedflower.report.curves import CURVES, by_metric, client_accuracy_chart, curve_chart
@@ -13,8 +13,8 @@ from fedflower.report.drawing import Chart
 from fedflower.report.facets import facets_by_setting, facets_of
 from fedflower.report.finding import Found
 from fedflower.report.groups import Group
-from fedflower.report.recommendation import Recommendation
 from fedflower.report.table import Table, count
+from fedflower.report.tuning import tuning_table
 from fedflower.report.verdict import shared_metric
 from fedflower.runs.reader import Run
 
@@ -29,6 +29,8 @@ class Section:
     borrowed: Sequence[Chart] = ()
     """Pictures that already have a file elsewhere."""
     statements: dict[str, str] = field(default_factory=dict)
+    only_files: dict[str, Table] = field(default_factory=dict)
+    """Tables that would repeat what the page says."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,6 @@ class Contents:
     sections: list[Section]
     settings: dict[str, str]
     environment: dict[str, str]
-    answer: Sequence[str] = ()
-    command: str = ""
 
 
 def gather(
@@ -51,24 +51,17 @@ def gather(
     folders: Sequence[Path],
     smooth: int,
     target: float | None = None,
-    recommendation: Recommendation | None = None,
 ) -> Contents:
     groups, runs = comparison.groups, [run for group in comparison.groups for run in group.runs]
-    notes = [describe_unfinished(run) for run in runs if run.status != "finished"] + comparison.notes
-    explained = {run.path.name for run in found.runs if run.info.get("error") or run.status == "finished"}
-    notes += [f"Run {name} failed: {message}" for name, message in found.failures.items() if name not in explained]
+    unfinished = [run for group in groups for run in group.completed if run.status != "finished"]
+    notes = [*map(describe_unfinished, unfinished), *comparison.notes, *found.notes]
     return Contents(
         title=_title(found, groups),
         subtitle=_subtitle(groups, runs),
         headline=_headline(groups[0]) if len(groups) == 1 else {},
-        verdicts=[] if recommendation else comparison.verdicts,
-        answer=recommendation.answer if recommendation else (),
-        command=recommendation.command if recommendation else "",
+        verdicts=comparison.verdicts,
         notes=notes,
-        sections=[
-            *_sections(comparison, runs, folders, smooth, target),
-            Section("Search", {"trials": recommendation.trial_table() if recommendation else Table([], [])}),
-        ],
+        sections=_sections(comparison, runs, folders, smooth, target),
         settings=tables.shared_settings(groups),
         environment=_environment(runs),
     )
@@ -91,22 +84,30 @@ def _sections(
         facets_by_setting(gossip, colours) if comparison.bandwidth_duels else facets,
         smooth,
     )
+    verdicts = {"verdicts": results.verdict_table(comparison.all_duels)}
     return [
         Section("Stability", borrowed=pictures.stability_charts(folders)),
         Section(
             "Accuracy",
-            {"accuracy": tables.accuracy_table(groups), "published": tables.published_table(groups)},
             {
-                "final-accuracy": trends.final_accuracy_chart(groups),
-                "participation": trends.participation_chart(groups),
+                "accuracy": results.accuracy_table(comparison),
+                **({} if comparison.duel_by_rival else verdicts),
+                "published": tables.published_table(groups),
+            },
+            {
+                "final-accuracy": trends.final_accuracy_chart(groups, metric),
+                "participation": trends.participation_chart(groups, metric),
                 "mode-gap": trends.mode_gap_chart(comparison.bandwidth_duels, colours),
-                "fleet-size": trends.fleet_size_chart(groups),
+                "fleet-size": trends.fleet_size_chart(groups, metric),
                 **curves("accuracy-by-round", "personalised-accuracy"),
                 "client-accuracy": client_accuracy_chart(groups),
                 **curves("accuracy-by-bytes"),
                 "accuracy-by-compute": by_compute,
             },
+            only_files=verdicts,
         ),
+        Section("Tuning", {"tuning": tuning_table(comparison.tunings)}),
+        Section("Validation", {"validation": results.validation_table(groups)}),
         Section(
             "Classes",
             {"balance": breakdown.balance_table(groups), "recall": breakdown.recall_table(groups)},
@@ -119,6 +120,7 @@ def _sections(
         Section("Cost", {"cost": tables.cost_table(groups), "failures": tables.failure_table(groups)}),
         Section(
             "Training",
+            {"steadiness": results.other_rounds_table(groups)},
             charts={**curves("test-loss", "training-loss", "generalization-gap"), "consensus-distance": consensus},
             borrowed=pictures.cka_charts(runs),
         ),
@@ -127,7 +129,7 @@ def _sections(
             {"settings": tables.settings_table(groups)},
             {"split": pictures.split_chart(groups), "graph": pictures.graph_chart(groups)},
         ),
-        Section("Runs", {"runs": tables.run_table(comparison)}),
+        Section("Runs", {"runs": results.run_table(comparison)}),
     ]
 
 
@@ -155,10 +157,10 @@ def _subtitle(groups: Sequence[Group], runs: Sequence[Run]) -> str:
 
 def _headline(group: Group) -> dict[str, str]:
     is_imbalanced = group.metric != "test_accuracy"
+    of = ", chosen model" * group.selects
     accuracies = {
-        "Final balanced accuracy": group.accuracy("final", group.metric) if is_imbalanced else None,
-        "Final test accuracy": group.accuracy(),
-        "Chosen by validation" + ", balanced" * is_imbalanced: group.score() if group.selects else None,
+        f"Test balanced accuracy{of}": group.score() if is_imbalanced else None,
+        f"Test accuracy{of}": group.score("test_accuracy"),
         "Personalised accuracy": group.accuracy("final", "personalised_accuracy"),
     }
     return {

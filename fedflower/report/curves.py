@@ -1,8 +1,8 @@
 """Figures of a metric as training goes on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,14 +10,14 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullForm
 
 from fedflower.base.machine import in_time
 from fedflower.report.colours import colours_of
-from fedflower.report.drawing import INK, Chart, as_percent, as_whole_numbers, new_axes
+from fedflower.report.digest import Digest
+from fedflower.report.drawing import INK, MOST_PANELS, Chart, as_percent, as_whole_numbers, left_off, new_axes
 from fedflower.report.facets import Facet, Series
 from fedflower.report.groups import Group
 from fedflower.report.spread import hann_smoothed
 
 _MARKED_POINTS = 12
 _WIDE_RANGE = 5
-_MOST_CLIENT_PANELS = 24
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class XAxis:
     """An x axis: what has been spent by the end of each round."""
 
     label: str
-    of_round: Callable[[dict[str, Any]], float]
+    fields: tuple[str, ...]
+    """A round spends the largest of these, or else 1."""
     unit: str | None = None
 
 
@@ -46,14 +47,10 @@ class _Trace:
     seeds: np.ndarray  # seeds x points
 
 
-_ROUNDS = XAxis("Round", lambda _: 1)
-_TRAFFIC = XAxis(
-    "Traffic of the busiest node",
-    lambda line: max(line.get("bytes_server") or 0, line.get("bytes_busiest_client") or 0),
-    "B",
-)
-_COMPUTE = XAxis("Images trained, by all clients", lambda line: line.get("images_trained") or 0, "")
-_TIME = XAxis("Simulated time", lambda line: line.get("simulated_seconds") or 0, "s")
+_ROUNDS = XAxis("Round", ())
+_TRAFFIC = XAxis("Traffic of the busiest node", ("bytes_server", "bytes_busiest_client"), "B")
+_COMPUTE = XAxis("Images trained, by all clients", ("images_trained",), "")
+_TIME = XAxis("Simulated time", ("simulated_seconds",), "s")
 
 CURVES = {
     "accuracy-by-round": Curve(
@@ -98,13 +95,14 @@ def by_metric(curve: Curve, metric: str) -> Curve:
     """A curve of accuracy shows the balanced one where verdicts go by that."""
     if curve.metric != "test_accuracy" or metric == curve.metric:
         return curve
-    return replace(curve, title=f"Balanced {curve.title.lower()}", metric=metric, label="Balanced accuracy")
+    return replace(curve, title=f"Balanced {curve.title.lower()}", metric=metric, label="Test balanced accuracy")
 
 
 def curve_chart(curve: Curve, facets: Sequence[Facet], smooth: int) -> Chart | None:
+    shown = [facet for facet in facets if any(curve.metric in run.columns for run in _runs_in(facet))]
     panels = [
         (facet.title, traces)
-        for facet in facets
+        for facet in shown[:MOST_PANELS]
         if (traces := [trace for line in facet.lines if (trace := _trace(line, curve, smooth))])
     ]
     if not panels:
@@ -125,21 +123,20 @@ def curve_chart(curve: Curve, facets: Sequence[Facet], smooth: int) -> Chart | N
         caption += " Lines are means; bands span the seeds."
     if smooth > 1:
         caption += f" Smoothed over {smooth} rounds."
-    return Chart.of(curve.title, caption, all_axes)
+    if any(trace.line.group.diverged for trace in every):
+        is_score = curve.scale == "percent"
+        caption += " A seed that diverged " + ("goes on as a random guess." if is_score else "is left out.")
+    return Chart.of(curve.title, caption + left_off(len(shown)), all_axes)
 
 
 def client_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
     colours = colours_of(groups)
-    scored = [group for group in groups if any(line.get("client_accuracy") for line in group.runs[0].metrics)]
+    scored = [group for group in groups if group.runs[0].client_spans]
     all_axes = []
-    for group in scored[:_MOST_CLIENT_PANELS]:
+    for group in scored[:MOST_PANELS]:
         run = group.runs[0]
-        by_round = {
-            line["round"]: scores
-            for line in run.metrics
-            if (scores := [score for score in (line.get("client_accuracy") or {}).values() if score is not None])
-        }
-        low, median, high = np.array([np.percentile(scores, [0, 50, 100]) for scores in by_round.values()]).T
+        by_round = run.client_spans
+        low, median, high = np.array(list(by_round.values())).T
         axes = new_axes(f"{group.label}, seed {run.config.seed}" if len(groups) > 1 else "", "Round", "Test accuracy")
         marker = "o" if len(by_round) <= _MARKED_POINTS else ""
         _draw_band(axes, np.array(list(by_round)), low, high, colours[group])
@@ -153,9 +150,7 @@ def client_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
         return None
     share_limits(all_axes)
     caption = "Each client's model after its local training, on the test images; the band spans worst to best client."
-    if len(scored) > len(all_axes):
-        caption += f" The first {len(all_axes)} of {len(scored)} settings."
-    return Chart.of("Accuracy of the clients' models", caption, all_axes)
+    return Chart.of("Accuracy of the clients' models", caption + left_off(len(scored)), all_axes)
 
 
 def share_limits(all_axes: Sequence[Axes]) -> None:
@@ -165,17 +160,28 @@ def share_limits(all_axes: Sequence[Axes]) -> None:
         axes.set_ylim(min(lows), max(highs))
 
 
+def _runs_in(facet: Facet) -> list[Digest]:
+    return [run for line in facet.lines for run in line.group.completed]
+
+
 def _trace(line: Series, curve: Curve, smooth: int) -> _Trace | None:
     """Over the rounds that every seed has a value for, so that no mean jumps as a seed drops out."""
-    runs = line.group.runs
-    by_seed = [values for run in runs if (values := run.curve(curve.metric))]
+    group = line.group
+    by_seed = [values for run in group.completed if (values := run.curve(curve.metric))]
     rounds = np.array(sorted(set.intersection(*map(set, by_seed))) if by_seed else [], dtype=int)
     if not len(rounds):
         return None
-    lines = [run.metrics[: rounds[-1]] for run in runs if len(run.metrics) >= rounds[-1]]  # some may have ended early
-    spent = np.mean([np.cumsum([float(curve.cost.of_round(entry)) for entry in each]) for each in lines], axis=0)
+    if curve.scale == "percent":
+        by_seed += [dict.fromkeys(rounds.tolist(), group.chance) | run.curve(curve.metric) for run in group.diverged]
+    whole = [run for run in group.completed if run.rounds >= rounds[-1]]  # some may have ended early
+    spent = np.mean([_spent(run, curve.cost)[rounds - 1] for run in whole], axis=0)
     seeds = [hann_smoothed(rounds, np.array([values[number] for number in rounds]), smooth) for values in by_seed]
-    return _Trace(line, spent[rounds - 1], np.array(seeds)) if spent[-1] else None
+    return _Trace(line, spent, np.array(seeds)) if spent[-1] else None
+
+
+def _spent(run: Digest, cost: XAxis) -> np.ndarray:
+    columns = [np.nan_to_num(run.column(name)) for name in cost.fields] or [np.ones(run.rounds)]
+    return np.cumsum(np.max(columns, axis=0))
 
 
 def _draw_trace(axes: Axes, trace: _Trace) -> None:

@@ -27,6 +27,7 @@ _PALETTE = (BLUE, ORANGE, "#169c78", "#b8559b", "#56b4e9", "#c9a100", "#4d4d4d")
 _WIDTH, _HEIGHT, _LEGEND_ROW, _DPI = 4.4, 3.0, 0.2, 170
 _LINE_CHARACTERS = 54
 _SHEET_COLUMNS = 3
+MOST_PANELS = 24
 
 # A name in a script that the font lacks is drawn as boxes. A warning per letter would bury the run's own output.
 warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from")
@@ -36,32 +37,41 @@ warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from")
 class Chart:
     title: str
     caption: str
-    panels: Sequence[Image.Image]
-    figures: Sequence[Figure] = ()
-    """Behind the panels, unless those came from files."""
+    panels: Sequence[bytes]
+    """As PNG. A chart keeps only its files, since its figures and pixels take far more memory."""
+    sheet: bytes = b""
+    """All panels in one PNG."""
+    pdf: bytes = b""
 
     @classmethod
     def of(cls, title: str, caption: str, all_axes: Sequence[Axes]) -> "Chart":
-        figures = [cast(Figure, axes.figure) for axes in all_axes]
-        return cls(title, caption, [render(axes) for axes in all_axes], figures)
+        images = [render(axes) for axes in all_axes]
+        panels = list(map(png, images))
+        return cls(title, caption, panels, png(_sheet(images)) if len(images) > 1 else panels[0], _pdf(all_axes))
 
-    def pdf(self) -> bytes:
-        """A page of vector graphics for each panel. Publishers refuse matplotlib's usual Type 3 fonts."""
-        stream = io.BytesIO()
-        with rc_context({"pdf.fonttype": 42}), PdfPages(stream, metadata={"CreationDate": None}) as pages:
-            for figure in self.figures:
-                figure.set_layout_engine("none")  # it was laid out for the PNG
-                pages.savefig(figure)
-        return stream.getvalue()
 
-    def sheet(self) -> Image.Image:
-        """All panels in one image."""
-        columns = 2 if len(self.panels) == 4 else min(_SHEET_COLUMNS, len(self.panels))
-        width, height = (max(sizes) for sizes in zip(*(panel.size for panel in self.panels), strict=True))
-        sheet = Image.new("RGB", (columns * width, math.ceil(len(self.panels) / columns) * height), "white")
-        for index, panel in enumerate(self.panels):
-            sheet.paste(panel, (index % columns * width, index // columns * height))
-        return sheet
+def _pdf(all_axes: Sequence[Axes]) -> bytes:
+    """A page of vector graphics for each panel. Publishers refuse matplotlib's usual Type 3 fonts."""
+    stream = io.BytesIO()
+    with rc_context({"pdf.fonttype": 42}), PdfPages(stream, metadata={"CreationDate": None}) as pages:
+        for figure in (cast(Figure, axes.figure) for axes in all_axes):
+            figure.set_layout_engine("none")  # it was laid out for the PNG
+            pages.savefig(figure)
+    return stream.getvalue()
+
+
+def _sheet(panels: Sequence[Image.Image]) -> Image.Image:
+    columns = 2 if len(panels) == 4 else min(_SHEET_COLUMNS, len(panels))
+    width, height = (max(sizes) for sizes in zip(*(panel.size for panel in panels), strict=True))
+    sheet = Image.new("RGB", (columns * width, math.ceil(len(panels) / columns) * height), "white")
+    for index, panel in enumerate(panels):
+        sheet.paste(panel, (index % columns * width, index // columns * height))
+    return sheet
+
+
+def left_off(panels: int) -> str:
+    """For the caption of a chart that would have so many."""
+    return f" The first {MOST_PANELS} of {panels:,} panels; the tables have every setting." * (panels > MOST_PANELS)
 
 
 def new_axes(title: str = "", x_label: str = "", y_label: str = "", height: float = _HEIGHT) -> Axes:

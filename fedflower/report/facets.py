@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fedflower.report.colours import Colours, colours_of
 from fedflower.report.comparison import Comparison
+from fedflower.report.drawing import MOST_PANELS
 from fedflower.report.groups import Group, Item, bucket
 
 _MOST_LINES = 10
@@ -43,11 +44,14 @@ def facets_of(comparison: Comparison) -> list[Facet]:
     ]
     shown = {group for panel in panels for group in panel}
     panels += _panels_by_setting([group for group in groups if group not in shown])
-    return [_facet(_with_plain_methods(panel, groups), colours) for panel in panels]
+    # No chart draws the later panels, so they need no search for plain methods.
+    whole = [_with_plain_methods(panel, groups) for panel in panels[:MOST_PANELS]] + panels[MOST_PANELS:]
+    return [_facet(panel, colours) for panel in whole]
 
 
 def facets_by_setting(groups: Sequence[Group], colours: Colours | None = None) -> list[Facet]:
-    return [_facet(panel, colours or colours_of(groups)) for panel in _panels_by_setting(groups)]
+    colours = colours or colours_of(groups)
+    return [_facet(panel, colours) for panel in _panels_by_setting(groups)]
 
 
 def _panels_by_setting(groups: Sequence[Group]) -> list[list[Group]]:

@@ -6,14 +6,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
 from fedflower.base.errors import InputError
+from fedflower.base.named_values import as_text, named_values, option_name
 from fedflower.config import FIELDS, KEYS, Config, keys_where
+from fedflower.config.options import key_of
 from fedflower.experiment.graphs import topology_of
 from fedflower.report.checks import check_distinct_seeds
+from fedflower.report.digest import Digest, has_diverged
 from fedflower.report.method_names import NAMED_BY_METHOD as NAMED_BY_METHOD
-from fedflower.report.method_names import MethodName, arm_name, method_name, short
+from fedflower.report.method_names import MethodName, method_name, short
 from fedflower.report.settings import MODE_KEYS, Settings, settings_of
 from fedflower.report.spread import Spread
+from fedflower.report.study_facts import StudyFacts
 from fedflower.runs.reader import Run
 from fedflower.runs.scores import TestScores
 from fedflower.strategies import STRATEGIES, Traits
@@ -29,13 +35,29 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    runs: tuple[Run, ...]
+    runs: tuple[Digest, ...]
     settings: Settings
+    """Without what was tuned, which belongs to the method and sets no two groups apart."""
     traits: dict[str, str]
     """The parts of the label: the method first, then each setting that varies between the groups."""
     method: MethodName = field(default_factory=lambda: MethodName(""))
     arm: str = ""
     """The name that a sweep gave it, which then stands for the method."""
+    tuned: Settings = field(default_factory=dict)
+    diverged: tuple[Digest, ...] = ()
+    """They are among `runs`, and count with the score of a random guess."""
+
+    @cached_property
+    def completed(self) -> list[Digest]:
+        return [run for run in self.runs if run not in self.diverged]
+
+    @cached_property
+    def all_settings(self) -> Settings:
+        return _settings(self.runs[0])
+
+    @property
+    def chance(self) -> float:
+        return 1 / len(self.runs[0].info["classes"])
 
     @property
     def config(self) -> Config:
@@ -47,9 +69,10 @@ class Group:
 
     @property
     def has_learned(self) -> bool:
+        """Whether any seed did better than always guessing the commonest class."""
         if not self.selects:
-            return all(run.has_learned for run in self.runs)
-        return all(run.accuracy(run.metric)["selected"] > (run.majority or -1) + 1e-9 for run in self.runs)
+            return any(run.has_learned for run in self.completed)
+        return any(run.accuracy(run.metric)["selected"] > (run.majority or -1) + 1e-9 for run in self.completed)
 
     @property
     def label(self) -> str:
@@ -59,7 +82,7 @@ class Group:
     def mode_label(self) -> str:
         return self.describe_only({METHOD, *MODE_KEYS})
 
-    @property
+    @cached_property
     def task(self) -> Settings:
         """The settings other than how the models meet."""
         return {key: value for key, value in self.settings.items() if key not in MODE_KEYS}
@@ -82,37 +105,56 @@ class Group:
         return all(text == other.traits.get(key, text) for key, text in self.traits.items() if key not in (METHOD, ARM))
 
     def accuracy(self, which: str = "final", metric: str = "test_accuracy") -> Spread | None:
-        values = tuple(scores[which] for run in self.runs if (scores := run.accuracy(metric)))
+        values = tuple(self.by_seed(metric, which).values())
         return Spread(values) if values else None
 
-    @property
+    def by_seed(self, metric: str = "", which: str = "") -> dict[int, float]:
+        """By default, the score of the model that stands for each run."""
+        metric, which = metric or self.metric, which or ("selected" if self.selects else "final")
+        found = {run.config.seed: scores[which] for run in self.completed if which in (scores := run.accuracy(metric))}
+        is_scored = found or (not self.completed and metric in ("test_accuracy", "balanced_accuracy"))
+        if is_scored and not metric.endswith("loss"):
+            found |= {run.config.seed: self.chance for run in self.diverged}
+        return dict(sorted(found.items()))
+
+    @cached_property
     def metric(self) -> str:
         """The field that verdicts go by. Runs that are compared share their test images, and so agree on it."""
-        is_known = all(run.curve("balanced_accuracy") for run in self.runs)
+        is_known = all(run.accuracy("balanced_accuracy") for run in self.completed)
         is_imbalanced = any(run.metric == "balanced_accuracy" for run in self.runs)
         return "balanced_accuracy" if is_known and is_imbalanced else "test_accuracy"
 
-    @property
+    @cached_property
     def selects(self) -> bool:
         """Validation images chose each run's model, which then stands for the run."""
-        return all("selected" in run.accuracy() for run in self.runs)
+        return bool(self.completed) and all("selected" in run.accuracy() for run in self.completed)
 
     def score(self, metric: str = "") -> Spread | None:
-        """The score of the model that stands for each run."""
-        return self.accuracy("selected" if self.selects else "final", metric or self.metric)
+        """The score of the model that stands for each run. Tables, figures and verdicts all give this one."""
+        return self.accuracy("", metric or self.metric)
+
+    @property
+    def has_test_scores(self) -> bool:
+        return not self.diverged and all(run.class_shares for run in self.runs)
 
     @cached_property
     def test_scores(self) -> list[TestScores]:
         """Those models' scores, class by class and site by site. They are empty unless every run has them."""
+        if not self.has_test_scores:
+            return []
         found = [scores for run in self.runs if (scores := run.scores("best" if self.selects else "final"))]
         return found if len(found) == len(self.runs) else []
 
     def total(self, metric: str) -> float:
-        """The sum over a run's rounds, as a mean over the seeds."""
-        return sum(sum(run.curve(metric).values()) for run in self.runs) / len(self.runs)
+        """The sum over a run's rounds, as a mean over the seeds that did not diverge."""
+        return sum(float(np.nansum(run.column(metric))) for run in self.completed) / max(1, len(self.completed))
 
     def per_round(self, metric: str) -> float:
-        return self.total(metric) / max(1, len(self.runs[0].metrics))
+        return self.total(metric) * len(self.completed) / max(1, sum(run.rounds for run in self.completed))
+
+    @property
+    def busiest_node(self) -> float:
+        return max(self.per_round("bytes_server"), self.per_round("bytes_busiest_client"))
 
 
 def stored_topology(run: Run) -> Topology | None:
@@ -134,17 +176,20 @@ def bucket(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[
     return list(buckets.values())
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
-    repeats = bucket(sorted(runs, key=lambda run: run.config.seed), lambda run: tuple(_settings(run).items()))
-    members = sorted(
-        ((_settings(same[0]), same) for same in repeats), key=lambda member: _order(member[0], member[1][0].traits)
-    )
-    every = [settings for settings, _ in members]
-    some_sample = any(s.get("clients-per-round", s["num-clients"]) != s["num-clients"] for s in every)
-    unlabelled = [
-        Group(tuple(same), settings, {}, method_name(same[0], settings, some_sample), arm_name(same[0]))
-        for settings, same in members
-    ]
+def group_runs(runs: Sequence[Run], facts: StudyFacts | None = None) -> list[Group]:
+    facts = facts or StudyFacts.about(runs)
+    digests = sorted(map(Digest.of, runs), key=lambda run: run.config.seed)
+    repeats = bucket(digests, lambda run: tuple(settings_of(run.config, run.traits).items()))
+    whole = [_settings(same[0]) for same in repeats]
+    some_sample = any(s.get("clients-per-round", s["num-clients"]) != s["num-clients"] for s in whole)
+    unlabelled = []
+    for settings, same in zip(whole, repeats, strict=True):
+        tuned = tuning.chosen if (tuning := facts.tuning_of.get(same[0].path)) else {}
+        method, arm = method_name(same[0], settings, some_sample), facts.arm_names.get(same[0].path, "")
+        diverged = tuple(filter(has_diverged, same)) if len(runs) > 1 else ()
+        unlabelled.append(Group(tuple(same), _untuned(settings, tuned), {}, method, arm, tuned, diverged))
+    unlabelled.sort(key=lambda group: _order(group.settings, group.mode))
+    every = [group.settings for group in unlabelled]
     varying = varying_keys(every)
     within_methods = _varying_within(unlabelled, lambda group: (group.settings["model"], group.arm or group.method))
     within_arms = _varying_within([group for group in unlabelled if group.arm], lambda group: group.arm)
@@ -185,11 +230,21 @@ def _varying_within(groups: Sequence[Group], kind: Callable[[Group], Hashable]) 
     return {key for same in bucket(groups, kind) for key in varying_keys([group.settings for group in same])}
 
 
-def _settings(run: Run) -> Settings:
+def _settings(run: Digest) -> Settings:
     settings = settings_of(run.config, run.traits)
-    if "clients-per-round" in settings and run.config.strategy not in STRATEGIES:  # it may select in its own way
-        counts = {len(line.get("clients") or ()) + len(line.get("failed_clients") or ()) for line in run.metrics}
-        settings |= {"clients-per-round": counts.pop()} if len(counts) == 1 else {}
+    is_own_choice = "clients-per-round" in settings and run.config.strategy not in STRATEGIES
+    if is_own_choice and len(run.clients_asked) == 1:
+        settings["clients-per-round"] = min(run.clients_asked)
+    return settings
+
+
+def _untuned(settings: Settings, tuned: Collection[str]) -> Settings:
+    settings = {key: value for key, value in settings.items() if key not in tuned}
+    for name in tuned:
+        if (key := key_of(name)) in settings:
+            options = named_values(key, str(settings[key]))
+            options.pop(option_name(name.partition(".")[2]), None)
+            settings[key] = as_text(options)
     return settings
 
 

@@ -1,12 +1,11 @@
-"""The names that methods have in papers, and those that a sweep gives its arms."""
+"""The names that methods have in papers."""
 
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
 
 from fedflower.config import KEYS, Scalar
 from fedflower.report.settings import Settings, show_setting
-from fedflower.runs.reader import STUDY_FILE, Run, read_json
+from fedflower.runs.reader import STUDY_FILE, Run
 from fedflower.strategies import AGGREGATORS, CODECS, SERVER_OPTIMIZERS, STRATEGIES, FedAvg, Gossip
 
 _RULES = {
@@ -60,18 +59,9 @@ def method_name(run: Run, settings: Settings, names_count: bool) -> MethodName:
     return MethodName(family, reach, tuple(additions), NAMED_BY_METHOD | set(covered))
 
 
-def study_of(run: Run) -> dict[str, Any]:
-    """Its study's study.json. Empty for a run on its own."""
-    return read_json(file) if (file := study_file(run)) else {}
-
-
 def study_file(run: Run) -> Path | None:
     file = run.path.parent.parent / STUDY_FILE
     return file if file.is_file() else None
-
-
-def arm_name(run: Run) -> str:
-    return str((study_of(run).get("names") or {}).get(run.path.name, ""))
 
 
 def short(value: Scalar) -> str:

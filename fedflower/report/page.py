@@ -3,12 +3,10 @@
 import base64
 
 from jinja2 import Environment, StrictUndefined
-from PIL import Image
 
 from fedflower.report.contents import Contents
-from fedflower.report.drawing import png
 
-_STYLE = """
+STYLE = """
 :root { color-scheme: light; --ink: #1d2733; --muted: #5b6775; --rule: #e3e7ec; --accent: #1f5fa8; }
 * { box-sizing: border-box; }
 body { max-width: 74rem; margin: 0 auto; padding: clamp(1.5rem, 5vw, 3.5rem) clamp(1rem, 4vw, 2.5rem);
@@ -68,6 +66,21 @@ details { margin: .6rem 0; }
 .facts dd { margin: 0; min-width: 0; text-align: right; }
 """
 
+GRID_MACRO = """\
+{% macro grid(table) %}
+<p class="caption">{{ table.caption }}</p>
+<div class="scroll"><table>
+<thead><tr>
+{% for column in table.columns %}<th{{ ' class=text' if column.is_text }}>{{ column.heading }}</th>{% endfor %}
+</tr></thead>
+<tbody>
+{% for row in table.text_rows %}
+<tr>{% for cell in row %}<td{{ ' class=text' if table.columns[loop.index0].is_text }}>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}
+</tbody></table></div>
+{% endmacro %}
+"""
+
 _TEMPLATE = """\
 {% macro facts(values, kind) %}
 <dl class="{{ kind }}">
@@ -81,18 +94,6 @@ _TEMPLATE = """\
 {% for panel in chart.panels %}<img alt="{{ chart.title }}" src="{{ panel | data_url }}">{% endfor %}
 </div>
 </figure>
-{% endmacro %}
-{% macro grid(table) %}
-<p class="caption">{{ table.caption }}</p>
-<div class="scroll"><table>
-<thead><tr>
-{% for column in table.columns %}<th{{ ' class=text' if column.is_text }}>{{ column.heading }}</th>{% endfor %}
-</tr></thead>
-<tbody>
-{% for row in table.text_rows %}
-<tr>{% for cell in row %}<td{{ ' class=text' if table.columns[loop.index0].is_text }}>{{ cell }}</td>{% endfor %}</tr>
-{% endfor %}
-</tbody></table></div>
 {% endmacro %}
 <!doctype html>
 <html lang="en">
@@ -112,21 +113,14 @@ _TEMPLATE = """\
 </header>
 <main>
 {% if report.headline %}{{ facts(report.headline, "headline") }}{% endif %}
-{% if report.answer %}
-<div class="verdict answer">
-<p class="overall">{{ report.answer[0] }}</p>
-{% for sentence in report.answer[1:] %}<p>{{ sentence }}</p>{% endfor %}
-{% if report.command %}<pre>{{ report.command }}</pre>{% endif %}
-</div>
-{% endif %}
 {% if report.verdicts %}
 <div class="verdict">
 <p class="overall">{{ report.verdicts[-1] }}</p>
 <details{{ " open" if report.verdicts | length <= 9 }}><summary>Each comparison</summary>
 <ul>{% for sentence in report.verdicts[:-1] %}<li>{{ sentence }}</li>{% endfor %}</ul>
 </details>
-<p class="caption">A side is ahead when its worst seed beats the other's best on the test images, with the last
-model or the one that validation chose.
+<p class="caption">Each seed gives one difference on the test images, with the last model or the one that validation
+chose. A side is ahead where the 95% interval of the mean difference leaves out zero.
 {% if "bandwidth" in report.verdicts[0] %}At matched bandwidth, FedAvg's server serves about as many clients per round
 as a gossip client has neighbours.{% endif %}</p>
 </div>
@@ -168,8 +162,8 @@ def render_page(contents: Contents) -> str:
         for section in contents.sections
         if section.borrowed or any(section.charts.values()) or any(table.rows for table in section.tables.values())
     ]
-    return environment.from_string(_TEMPLATE).render(report=contents, sections=sections, style=_STYLE)
+    return environment.from_string(GRID_MACRO + _TEMPLATE).render(report=contents, sections=sections, style=STYLE)
 
 
-def _data_url(image: Image.Image) -> str:
-    return "data:image/png;base64," + base64.b64encode(png(image)).decode()
+def _data_url(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()

@@ -1,6 +1,7 @@
 """Figures of the set-up, and the pictures that other commands left in the folders."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from PIL import Image
 
 from fedflower.base.errors import InputError
 from fedflower.config import keys_where
-from fedflower.report.drawing import INK, MUTED, Chart, new_axes, set_title
+from fedflower.report.drawing import INK, MOST_PANELS, MUTED, Chart, new_axes, png, set_title
 from fedflower.report.graph_drawing import draw_topology
 from fedflower.report.groups import Group, bucket
 from fedflower.report.split_drawing import draw_label_counts
@@ -53,10 +54,10 @@ def graph_chart(groups: Sequence[Group]) -> Chart | None:
 
 def cka_charts(runs: Sequence[Run]) -> list[Chart]:
     caption = "Similarity of representations by CKA: 1 is the same up to rotation and scale, 0 is unrelated."
+    found = ((run, files) for run in runs if (files := sorted(run.path.glob("cka/[!.]*.png"))))
     return [
         Chart(f"CKA, {run.path.name}" if len(runs) > 1 else "CKA", caption, [_open(file) for file in files])
-        for run in runs
-        if (files := sorted(run.path.glob("cka/[!.]*.png")))
+        for run, files in islice(found, MOST_PANELS)
     ]
 
 
@@ -79,9 +80,9 @@ def _label_counts(run: Run) -> np.ndarray:
         raise InputError(f"{file} is damaged: it does not hold a count for each client and class.") from None
 
 
-def _open(file: Path) -> Image.Image:
+def _open(file: Path) -> bytes:
     try:
         with Image.open(file) as image:
-            return image.convert("RGBA")
+            return png(image.convert("RGBA"))
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error}. Make it again, or delete it.") from None

@@ -84,16 +84,17 @@ def privacy_table(groups: Sequence[Group]) -> Table:
         Column("Epsilon spent", "epsilon", lambda value: rounded_up(value, 4)),
         *(Column(heading, name, "{:.4g}".format) for name, heading in _NUMBERS.items()),
         Column("Steps", "steps", count),
-        Column("Score, %", "score", percent),
+        Column("Test score, %", "score", percent),
         Column("Without privacy, %", "score_without_privacy", percent),
         Column("Cost, points", "cost", percent),
     ]
     rows: list[Sequence[Cell]] = []
+    plain = {_task(g): g for g in reversed(groups) if g.config.dp_level == "none" and g.accuracy()}
     for group in groups:
         if spent := [run.info["privacy"] for run in group.runs if run.info.get("privacy")]:
             most: dict[str, Any] = max(spent, key=lambda each: each["epsilon"])
             facts = (group.label, most["level"], *map(most.get, ("epsilon", *_NUMBERS, "steps")))
-            rows.append((*facts, *_cost(group, groups)))
+            rows.append((*facts, *_cost(group, plain.get(_task(group)))))
     caption = (
         "The numbers are those of the client that spends most. Any Rényi accountant can check the epsilon of its "
         "steps, to which that of the count is added. The cost is against a run in this report that differs only in "
@@ -102,12 +103,12 @@ def privacy_table(groups: Sequence[Group]) -> Table:
     return Table(columns, rows, caption)
 
 
-def _cost(private: Group, groups: Sequence[Group]) -> tuple[Cell, Cell, Cell]:
-    def task(group: Group) -> dict[str, object]:
-        return {key: value for key, value in group.settings.items() if key not in _PRIVACY_KEYS}
+def _task(group: Group) -> tuple[object, ...]:
+    return tuple(item for item in group.settings.items() if item[0] not in _PRIVACY_KEYS)
 
-    twins = (g for g in groups if g.config.dp_level == "none" and task(g) == task(private) and g.accuracy())
-    if not private.accuracy() or (twin := next(twins, None)) is None:
+
+def _cost(private: Group, twin: Group | None) -> tuple[Cell, Cell, Cell]:
+    if not private.accuracy() or twin is None:
         return private.score(shared_metric(private)), None, None
     with_privacy, without = scores_of(private, twin)
     return with_privacy, without, without.mean - with_privacy.mean

@@ -29,8 +29,14 @@ class Spread:
     def high(self) -> float:
         return max(self.values)
 
-    def overlaps(self, other: "Spread") -> bool:
-        return self.low <= other.high and other.low <= self.high
+
+@dataclass(frozen=True)
+class Interval:
+    """A mean difference, and the range in which the true one lies. One seed gives no range."""
+
+    mean: float
+    low: float | None = None
+    high: float | None = None
 
 
 def hann_smoothed(rounds: np.ndarray, values: np.ndarray, window: int) -> np.ndarray:

@@ -2,14 +2,23 @@
 
 import csv
 import io
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fedflower.report.spread import Spread
+from fedflower.report.spread import Interval, Spread
 
-Cell = str | float | Spread | None
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
+Cell = str | float | Spread | Interval | None
+
+_PARTS: dict[type, dict[str, str]] = {
+    Spread: {"_mean": "mean", "_sd": "deviation", "_min": "low", "_max": "high"},
+    Interval: {"": "mean", "_low": "low", "_high": "high"},
+}
+_MINUS = re.compile(r"(?<![\w-])-(?=\d)")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
@@ -52,36 +61,57 @@ class Table:
 
     def for_reading(self) -> "Table":
         """The table without the columns that are empty, or only for CSV."""
-        kept = [
-            index
-            for index, column in enumerate(self.columns)
-            if not column.csv_only and any(row[index] is not None for row in self.rows)
-        ]
-        rows = [[row[index] for index in kept] for row in self.rows]
-        return Table([self.columns[index] for index in kept], rows, self.caption)
+        return self._with_only(
+            [
+                index
+                for index, column in enumerate(self.columns)
+                if not column.csv_only and any(row[index] is not None for row in self.rows)
+            ]
+        )
+
+    def without(self, *names: str) -> "Table":
+        return self._with_only([index for index, column in enumerate(self.columns) if column.name not in names])
 
     def to_csv(self) -> str:
-        """A column of spreads becomes four: mean, standard deviation, lowest and highest."""
-        spreads = [any(isinstance(row[index], Spread) for row in self.rows) for index in range(len(self.columns))]
         text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(
-            _as_text(column.name + suffix)
-            for column, is_spread in zip(self.columns, spreads, strict=True)
-            for suffix in (("_mean", "_sd", "_min", "_max") if is_spread else ("",))
-        )
-        for row in self.rows:
-            writer.writerow(part for pair in zip(row, spreads, strict=True) for part in _csv_cells(*pair))
+        rows = ([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in self._plain_rows())
+        csv.writer(text).writerows(rows)
         return text.getvalue()
+
+    def to_text(self) -> str:
+        """For a terminal."""
+        rows = [self.header, *self.text_rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]) for first, *others in rows)
+        return "".join(f"{line.rstrip()}\n" for line in lines)
+
+    def to_frame(self) -> "DataFrame":
+        """It has the columns and the numbers of the CSV."""
+        from pandas import DataFrame
+
+        header, *rows = self._plain_rows()
+        return DataFrame(rows, columns=header)
 
     def to_latex(self) -> str:
         """A `tabular` for the booktabs package, below its caption as a comment."""
-        header, *rows = (
-            " & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in (self.header, *self.text_rows)
-        )
+        header, *rows = (" & ".join(map(_as_latex, row)) + r" \\" for row in (self.header, *self.text_rows))
         alignment = "".join("l" if column.is_text else "r" for column in self.columns)
         begin, end = rf"\begin{{tabular}}{{{alignment}}}", r"\end{tabular}"
         return "\n".join([f"% {self.caption}", begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", end, ""])
+
+    def _with_only(self, kept: Sequence[int]) -> "Table":
+        rows = [[row[index] for index in kept] for row in self.rows]
+        return Table([self.columns[index] for index in kept], rows, self.caption)
+
+    def _plain_rows(self) -> Iterator[list[Any]]:
+        """The header, then the rows. A column of spreads or of intervals becomes a column for each of their numbers."""
+        parts = [
+            next((_PARTS[type(row[index])] for row in self.rows if type(row[index]) in _PARTS), {"": ""})
+            for index in range(len(self.columns))
+        ]
+        yield [column.name + suffix for column, own in zip(self.columns, parts, strict=True) for suffix in own]
+        for row in self.rows:
+            yield [_part_of(cell, name) for cell, own in zip(row, parts, strict=True) for name in own.values()]
 
 
 def percent(value: float | Spread) -> str:
@@ -94,12 +124,21 @@ def count(value: float) -> str:
     return f"{value:,.0f}" if value == round(value) or value >= 100 else f"{value:.1f}"
 
 
-def _csv_cells(cell: Cell, is_spread: bool) -> Sequence[str | float | None]:
-    if isinstance(cell, Spread):
-        return [None if part is None else round(part, 10) for part in (cell.mean, cell.deviation, cell.low, cell.high)]
-    return [_as_text(cell) if isinstance(cell, str) else cell] * (4 if is_spread else 1)
+def points(difference: Interval) -> str:
+    mean, low, high = (part is not None and f"{100 * part:+.2f}" for part in vars(difference).values())
+    return f"{mean} [{low}, {high}]" if low else str(mean)
 
 
-def _as_text(text: str) -> str:
+def _part_of(cell: Cell, name: str) -> Cell:
+    if not isinstance(cell, Spread | Interval):
+        return cell
+    return None if (part := getattr(cell, name)) is None else float(round(part, 10))
+
+
+def _as_latex(text: str) -> str:
+    return _MINUS.sub("$-$", text.translate(_LATEX))
+
+
+def as_text(text: str) -> str:
     """A cell is marked as text where a spreadsheet would run it as a formula."""
     return "'" + text if text.lstrip().startswith(_FORMULA_STARTS) else text

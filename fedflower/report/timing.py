@@ -8,6 +8,7 @@ from fedflower.base.errors import InputError
 from fedflower.base.machine import in_time
 from fedflower.clock.links import LinkTable
 from fedflower.clock.rounds import Clock, Transfers, bottleneck_of
+from fedflower.report.digest import Digest
 from fedflower.report.groups import Group, stored_topology
 from fedflower.report.table import Cell, Column, Table, percent
 from fedflower.runs.reader import Run
@@ -31,12 +32,12 @@ def retimed(run: Run, table: LinkTable) -> Run:
 
 
 def is_timed(group: Group) -> bool:
-    return all(run.curve("simulated_seconds") for run in group.runs)
+    return bool(group.completed) and all("simulated_seconds" in run.columns for run in group.completed)
 
 
 def bottleneck(runs: Sequence[Run]) -> tuple[str, str]:
-    timed = [(line, run) for run in runs for line in run.metrics if line.get("slowest_client") is not None]
-    return bottleneck_of([(line, run.client_name(line["slowest_client"])) for line, run in timed], runs[0].traits)
+    delays = [({"simulated_parts": parts}, site) for run in runs for site, parts in Digest.of(run).delays.items()]
+    return bottleneck_of(delays, runs[0].traits)
 
 
 def time_table(groups: Sequence[Group], metric: str, target: float | None) -> Table:
@@ -65,7 +66,7 @@ def time_table(groups: Sequence[Group], metric: str, target: float | None) -> Ta
     ]
     caption = (
         "Simulated from the measured bytes and images. Gossip goes through the server, as it is deployed. "
-        f"The target is {'balanced ' * (metric != 'test_accuracy')}accuracy"
+        f"The target is test {'balanced ' * (metric != 'test_accuracy')}accuracy"
         + ("." if target else f", at {_SHARE_OF_THE_BEST:.0%} of the highest score here; --target sets another.")
     )
     if len({str((run.info["links"], run.config.round_overhead)) for group in timed for run in group.runs}) > 1:
@@ -75,7 +76,7 @@ def time_table(groups: Sequence[Group], metric: str, target: float | None) -> Ta
 
 def _seconds_to(group: Group, metric: str, goal: float) -> float | str:
     times = []
-    for run in group.runs:
+    for run in group.completed:
         if reached := next((number for number, value in run.curve(metric).items() if value >= goal), None):
             times.append(
                 sum(seconds for number, seconds in run.curve("simulated_seconds").items() if number <= reached)

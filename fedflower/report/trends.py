@@ -1,28 +1,31 @@
-"""Figures of the final accuracy across settings."""
+"""Figures of the test score across settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 from matplotlib.axes import Axes
 
 from fedflower.report.colours import Colours, colours_of
 from fedflower.report.curves import share_limits
 from fedflower.report.drawing import (
+    MOST_PANELS,
     MUTED,
     Chart,
     as_percent,
     as_whole_numbers,
+    left_off,
     new_axes,
     wrapped,
 )
 from fedflower.report.groups import METHOD, Group, bucket
+from fedflower.report.results import which_model
 from fedflower.report.spread import Spread
-from fedflower.report.verdict import BANDWIDTHS, BandwidthDuel, scores_of
+from fedflower.report.verdict import BANDWIDTHS, BandwidthDuel
 
 _MOST_LINES = 7
 _MARKERS = "os^Dv*X"  # they tell apart the settings of one method
 _MOST_ROWS = 16
+_AXIS = {"test_accuracy": "Test accuracy", "balanced_accuracy": "Test balanced accuracy"}
 _BARS = "Bars span the seeds, where there are several."
 
 
@@ -37,14 +40,14 @@ class _Point:
     colour: str
 
 
-def final_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
-    scored = [(group, spread) for group in groups if (spread := group.accuracy())]
+def final_accuracy_chart(groups: Sequence[Group], metric: str) -> Chart | None:
+    scored = [(group, spread) for group in groups if (spread := group.score(metric))]
     if not 2 <= len(scored) <= _MOST_ROWS or all(len(group.runs) == 1 for group in groups):
         return None
     shades = colours_of(groups)
     labels = [wrapped(group.label, 28) for group, _ in scored]
     row_height = 0.1 + 0.15 * max(label.count("\n") + 1 for label in labels)
-    axes = new_axes(x_label="Final test accuracy", height=max(2.2, 0.8 + row_height * len(scored)))
+    axes = new_axes(x_label=_AXIS[metric], height=max(2.2, 0.8 + row_height * len(scored)))
     for row, (group, spread) in enumerate(scored):
         colour = shades[group]
         axes.hlines(row, spread.low, spread.high, color=colour, alpha=0.25, linewidth=6)
@@ -53,29 +56,30 @@ def final_accuracy_chart(groups: Sequence[Group]) -> Chart | None:
     axes.set_yticks(range(len(scored)), labels, parse_math=False)
     axes.set_ylim(len(scored) - 0.4, -0.6)
     as_percent(axes, "x")
-    caption = "A dot is one seed and a tick their mean. Where two rows overlap, the difference may be chance."
-    return Chart.of("Final accuracy", caption, [axes])
+    caption = f"A dot is one seed's score with {which_model(groups)}, and a tick their mean."
+    return Chart.of("Each seed's score", caption, [axes])
 
 
-def participation_chart(groups: Sequence[Group]) -> Chart | None:
+def participation_chart(groups: Sequence[Group], metric: str) -> Chart | None:
     points, shades = [], colours_of(groups)
+    has_several = len({group.method.at_any_reach for group in groups}) > 1
     for group in groups:
-        if group.mode.is_centralized and (spread := group.accuracy()):
+        if group.mode.is_centralized and (spread := group.score(metric)):
             share = int(group.settings["clients-per-round"]) / group.config.num_clients
-            method = group.method.at_any_reach * (len({each.method.at_any_reach for each in groups}) > 1)
+            method = group.method.at_any_reach * has_several
             line = ", ".join(filter(None, [method, group.describe([METHOD, "num-clients", "clients-per-round"])]))
             points.append(
                 _Point(group.describe_only(["num-clients"]), line, share, *_mean_and_range(spread), shades[group])
             )
-    all_axes = _draw(points, "Share of the clients in each round", "Final test accuracy", fewest=3)
+    all_axes, remark = _draw(points, "Share of the clients in each round", _AXIS[metric], fewest=3)
     for axes in all_axes:
         as_percent(axes, "x")
         as_percent(axes)
     caption = f"A peak marks FedAvg's best share of clients. {_BARS}"
-    return _chart("Accuracy against participation", caption, all_axes)
+    return _chart("Accuracy against participation", caption + remark, all_axes)
 
 
-def fleet_size_chart(groups: Sequence[Group]) -> Chart | None:
+def fleet_size_chart(groups: Sequence[Group], metric: str) -> Chart | None:
     ignored, shades = _moving_with_clients(groups), colours_of(groups)
     points = [
         _Point(
@@ -86,16 +90,16 @@ def fleet_size_chart(groups: Sequence[Group]) -> Chart | None:
             shades[group],
         )
         for group in groups
-        if (spread := group.accuracy())
+        if (spread := group.score(metric))
     ]
     if len({point.line for point in points}) == 1:
         points = [replace(point, panel=point.line, line=point.panel) for point in points]
-    all_axes = _draw(points, "Clients", "Final test accuracy")
+    all_axes, remark = _draw(points, "Clients", _AXIS[metric])
     for axes in all_axes:
         as_whole_numbers(axes)
         as_percent(axes)
     caption = f"A falling line means worse in a larger fleet, whose clients may hold fewer images. {_BARS}"
-    return _chart("Accuracy against fleet size", caption, all_axes)
+    return _chart("Accuracy against fleet size", caption + remark, all_axes)
 
 
 def mode_gap_chart(duels: Sequence[BandwidthDuel], shades: Colours | None = None) -> Chart | None:
@@ -103,18 +107,18 @@ def mode_gap_chart(duels: Sequence[BandwidthDuel], shades: Colours | None = None
     ignored = _moving_with_clients(list(dict.fromkeys(duel.rival for duel in duels)))
     points = []
     for duel in sorted(duels, key=lambda duel: duel.factor):
-        gossip, fedavg = scores_of(duel.rival, duel.baseline)
+        lead = duel.difference
         panel = ", ".join(filter(None, [f"At {BANDWIDTHS[duel.factor]}", duel.rival.task_label(ignored)]))
-        gap, low, high = 100 * np.array([fedavg.mean - gossip.mean, fedavg.low - gossip.high, fedavg.high - gossip.low])
+        gap, low, high = (-100 * (lead.mean if end is None else end) for end in (lead.mean, lead.high, lead.low))
         partner = duel.baseline.method
         line = duel.rival.mode_label + ("" if partner.is_plain else f" against {partner.at_any_reach}")
         points.append(_Point(panel, line, duel.rival.config.num_clients, gap, low, high, shades[duel.rival]))
-    all_axes = _draw(points, "Clients", "FedAvg minus gossip, points")
+    all_axes, remark = _draw(points, "Clients", "FedAvg minus gossip, points")
     for axes in all_axes:
         axes.axhline(0, color=MUTED, linewidth=0.9)
         as_whole_numbers(axes)
-    caption = "Above zero FedAvg is ahead, as in the verdicts. Where a bar crosses zero, the seeds overlap."
-    return _chart("The gap between the modes", caption, all_axes)
+    caption = "Above zero FedAvg is ahead, on the test images. A bar is the verdict's interval."
+    return _chart("The gap between the modes", caption + remark, all_axes)
 
 
 def _mode_at_any_size(group: Group) -> str:
@@ -135,21 +139,28 @@ def _moving_with_clients(groups: Sequence[Group]) -> set[str]:
     return {"num-clients", "batch-size"} if is_tied else {"num-clients"}
 
 
-def _draw(points: Sequence[_Point], x_label: str, y_label: str, fewest: int = 2) -> list[Axes]:
+def _panels(points: Sequence[_Point], fewest: int) -> list[list[list[_Point]]]:
     every = [line for line in bucket(points, lambda p: (p.panel, p.line)) if len({p.x for p in line}) >= fewest]
-    all_axes = []
-    for lines in bucket(every, lambda line: line[0].panel):
-        for start in range(0, len(lines), _MOST_LINES):
-            chunk = lines[start : start + _MOST_LINES]
-            axes = new_axes(chunk[0][0].panel, x_label, y_label)
-            for index, line in enumerate(chunk):
-                colour = line[0].colour
-                marker = _MARKERS[sum(earlier[0].colour == colour for earlier in chunk[:index])]
-                x, y, low, high = zip(*sorted((p.x, p.y, p.low, p.high) for p in line), strict=True)
-                axes.plot(x, y, marker=marker, color=colour, linewidth=1.5, markersize=4, label=line[0].line)
-                axes.vlines(x, low, high, color=colour, alpha=0.35, linewidth=3)
-            all_axes.append(axes)
-    return all_axes
+    return [
+        lines[start : start + _MOST_LINES]
+        for lines in bucket(every, lambda line: line[0].panel)
+        for start in range(0, len(lines), _MOST_LINES)
+    ]
+
+
+def _draw(points: Sequence[_Point], x_label: str, y_label: str, fewest: int = 2) -> tuple[list[Axes], str]:
+    """Returns the panels, and what the caption must say of those that are left off."""
+    all_axes, panels = [], _panels(points, fewest)
+    for lines in panels[:MOST_PANELS]:
+        axes = new_axes(lines[0][0].panel, x_label, y_label)
+        for index, line in enumerate(lines):
+            colour = line[0].colour
+            marker = _MARKERS[sum(earlier[0].colour == colour for earlier in lines[:index])]
+            x, y, low, high = zip(*sorted((p.x, p.y, p.low, p.high) for p in line), strict=True)
+            axes.plot(x, y, marker=marker, color=colour, linewidth=1.5, markersize=4, label=line[0].line)
+            axes.vlines(x, low, high, color=colour, alpha=0.35, linewidth=3)
+        all_axes.append(axes)
+    return all_axes, left_off(len(panels))
 
 
 def _chart(title: str, caption: str, all_axes: Sequence[Axes]) -> Chart | None:

@@ -1,16 +1,27 @@
 """Which of two settings is ahead, in plain words, and gossip against FedAvg at matched bandwidth."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
 from typing import Literal
 
+from fedflower.base.text import counted
 from fedflower.report.groups import METHOD, Group
-from fedflower.report.spread import Spread
+from fedflower.report.paired import paired_interval
+from fedflower.report.spread import Interval, Spread
 from fedflower.theory import matched_clients
 
 Finding = Literal["ahead", "behind", "unclear", "one seed", "no learning"]
 
+VERDICT_WORDS: dict[Finding, str] = {
+    "ahead": "ahead",
+    "behind": "behind",
+    "unclear": "no clear difference",
+    "one seed": "too few seeds",
+    "no learning": "neither learned",
+}
 BANDWIDTHS = {1: "matched bandwidth", 2: "twice the bandwidth"}
 UNEVEN = 1.25
 """From this ratio on, a difference in cost is pointed out."""
@@ -23,10 +34,60 @@ class Duel:
 
     rival: Group
     baseline: Group
+    comparisons: int = field(default=1, kw_only=True)
+    """How many duels share one setting with this one, and so share the risk of naming a false winner."""
+
+    @cached_property
+    def pairs(self) -> list[tuple[float, float]]:
+        """Both sides' test scores, for each seed that both have. A seed decides the split and the first model."""
+        metric = shared_metric(self.rival, self.baseline)
+        one, other = self.rival.by_seed(metric), self.baseline.by_seed(metric)
+        return [(one[seed], other[seed]) for seed in one if seed in other]
+
+    @cached_property
+    def difference(self) -> Interval:
+        """The rival's score minus the baseline's."""
+        if len(self.pairs) < 2:
+            one, other = scores_of(self.rival, self.baseline)
+            return Interval(one.mean - other.mean)
+        images = max(run.test_images for run in (*self.rival.runs, *self.baseline.runs))
+        return paired_interval([one - other for one, other in self.pairs], self.comparisons, images and 1 / images)
 
     @property
     def finding(self) -> Finding:
-        return judge(self.rival, self.baseline)
+        low, high = self.difference.low, self.difference.high
+        if not (self.rival.has_learned or self.baseline.has_learned):
+            return "no learning"
+        if low is None or high is None:
+            return "one seed"
+        return "ahead" if low > 0 else "behind" if high < 0 else "unclear"
+
+    @property
+    def divergences(self) -> list[str]:
+        return [
+            f"{name} diverged on {len(group.diverged)} of {counted(len(group.runs), 'seed')}"
+            for group, name in zip((self.rival, self.baseline), self.names, strict=True)
+            if group.diverged
+        ]
+
+    def finding_in_words(self, rival: str, baseline: str) -> str:
+        sides, gap = scores_of(self.rival, self.baseline), self.difference
+        one, other = (side.mean for side in sides)
+        by = " in balanced accuracy" if shared_metric(self.rival, self.baseline) == "balanced_accuracy" else ""
+        if 1 < len(self.pairs) < max(len(side.values) for side in sides):
+            one, other = map(fmean, zip(*self.pairs, strict=True))
+            by += f" on the {len(self.pairs)} seeds that both have"
+        scores, low, high = f"{one:.1%} against {other:.1%}{by}", 100 * (gap.low or 0), 100 * (gap.high or 0)
+        lead = f"is ahead by {100 * abs(gap.mean):.1f} points"
+        few = "one seed gives no verdict" if self.pairs else "there is no verdict without the same seeds on both sides"
+        words = {
+            "no learning": f"no verdict, since neither did better than guessing the commonest class ({scores})",
+            "one seed": f"{scores}, but {few}",
+            "unclear": f"no clear difference ({scores}; interval {low:+.1f} to {high:+.1f} points)",
+            "ahead": f"{rival} {lead} ({scores}; interval {low:.1f} to {high:.1f})",
+            "behind": f"{baseline} {lead} ({other:.1%} against {one:.1%}{by}; interval {-high:.1f} to {-low:.1f})",
+        }
+        return "; ".join([words[self.finding], *self.divergences])
 
     @property
     def names(self) -> tuple[str, str]:
@@ -40,7 +101,7 @@ class Duel:
     def sentence(self) -> str:
         rival, baseline = self.names
         task = self.rival.describe_only(self._shared)
-        finding = finding_of(self.rival, self.baseline, rival, baseline)
+        finding = self.finding_in_words(rival, baseline)
         return f"{rival} against {baseline}{f' ({task})' if task else ''}: {finding}."
 
     def uneven_costs(self) -> Iterator[str]:
@@ -66,7 +127,7 @@ class BandwidthDuel(Duel):
 
     @property
     def sentence(self) -> str:
-        finding = finding_of(self.rival, self.baseline, "gossip", self.baseline.method.family)
+        finding = self.finding_in_words("gossip", self.baseline.method.family)
         sides, task = f"{self.rival.mode_label} against {self.baseline.mode_label}", self.rival.task_label()
         compute = _compute_clause([self.compute_ratio], self.baseline.method.family)
         subject = f"{sides} at {BANDWIDTHS[self.factor]}" + (f" ({task})" if task else "")
@@ -86,44 +147,25 @@ def scores_of(first: Group, second: Group) -> tuple[Spread, Spread]:
     return one, other
 
 
-def judge(first: Group, second: Group) -> Finding:
-    """How `first` stands against `second` on the test images."""
-    one, other = scores_of(first, second)
-    if not (first.has_learned and second.has_learned):
-        return "no learning"
-    if min(len(one.values), len(other.values)) < 2:
-        return "one seed"
-    return "unclear" if one.overlaps(other) else "ahead" if one.mean > other.mean else "behind"
-
-
-def finding_of(first: Group, second: Group, first_name: str, second_name: str) -> str:
-    one, other = (spread.mean for spread in scores_of(first, second))
-    by = " in balanced accuracy" if shared_metric(first, second) == "balanced_accuracy" else ""
-    scores, lead = f"{one:.1%} against {other:.1%}{by}", f"{100 * abs(one - other):.1f} points"
-    return {
-        "no learning": f"no verdict, since a run did no better than guessing the commonest class ({scores})",
-        "one seed": f"{scores}, but one seed gives no verdict",
-        "unclear": f"no clear difference ({scores}, and the seeds overlap)",
-        "ahead": f"{first_name} is ahead by {lead} ({scores})",
-        "behind": f"{second_name} is ahead by {lead} ({other:.1%} against {one:.1%}{by})",
-    }[judge(first, second)]
-
-
 def find_bandwidth_duels(groups: Sequence[Group]) -> list[BandwidthDuel]:
     """Each gossip group with the FedAvg groups at 1x and 2x its bandwidth that share its other settings."""
+    central = defaultdict[object, list[Group]](list)
+    for group in groups:
+        if group.mode.is_centralized and group.score():
+            central[tuple(group.task.items())].append(group)
     duels = []
     for gossip in groups:
-        if gossip.topology is None or gossip.accuracy() is None:
+        if gossip.topology is None or gossip.score() is None:
             continue
         clients = gossip.config.num_clients
         matched = matched_clients(gossip.topology, clients)
         factor_by_count = {min(2 * matched, clients): 2, matched: 1}
-        for fedavg in groups:
-            if not fedavg.mode.is_centralized or fedavg.task != gossip.task:
-                continue
-            factor = factor_by_count.get(int(fedavg.settings["clients-per-round"]))
-            if factor and fedavg.accuracy():
-                duels.append(BandwidthDuel(gossip, fedavg, factor))
+        partners = [
+            (fedavg, factor)
+            for fedavg in central[tuple(gossip.task.items())]
+            if (factor := factor_by_count.get(int(fedavg.settings["clients-per-round"])))
+        ]
+        duels += [BandwidthDuel(gossip, *partner, comparisons=len(partners)) for partner in partners]
     return duels
 
 
@@ -142,7 +184,7 @@ def overall_sentence(duels: Sequence[BandwidthDuel]) -> str:
             "behind": central.replace("{", "{{").replace("}", "}}") + " is ahead in {}",
             "unclear": "there is no clear difference in {}",
             "one seed": "one seed gives no verdict in {}",
-            "no learning": "a run that did not learn leaves no verdict in {}",
+            "no learning": "neither side learned in {}",
         }
         (first, most), *others = outcomes.most_common()
         share = f"{most} of {len(duels)} comparisons" if len(duels) > 1 else "the one comparison"

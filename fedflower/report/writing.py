@@ -1,14 +1,16 @@
 """Write a report's files."""
 
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 
 from fedflower.base.errors import InputError
 from fedflower.clock.links import LinkTable
 from fedflower.report.comparison import compare_runs
+from fedflower.report.digest import Digest
 from fedflower.report.finding import find_runs, is_run
-from fedflower.report.recommendation import PARTS, Recommendation
-from fedflower.report.tables import round_table
+from fedflower.report.recommendation import QUESTION_FILE
+from fedflower.report.rounds import rounds_csv
 from fedflower.report.timing import retimed
 from fedflower.runs.outputs import write_outputs
 from fedflower.runs.reader import Run
@@ -31,7 +33,6 @@ def write_report(
     """
     # Here, so that `fedflower.report.comparison` can be imported without matplotlib.
     from fedflower.report.contents import gather
-    from fedflower.report.drawing import png
     from fedflower.report.page import render_page
 
     if smooth < 0:
@@ -42,24 +43,22 @@ def write_report(
     if not folders:
         raise InputError("Give at least one folder to report on.")
     found = find_runs(folders)
+    if not out and len(folders) == 1 and (folders[0] / QUESTION_FILE).exists():
+        out = folders[0] / "runs"  # the page at the top is the answer of `fedflower recommend`
     out = Path(out or (folders[0] if len(folders) == 1 else "report")).expanduser().resolve()
     _check_destination(out, found.runs)
     if links:
         speeds = LinkTable.read(links)
-        found.runs = [retimed(run, speeds) for run in found.runs]
+        found.runs = [Digest(retimed(copy(run), speeds)) for run in found.runs]
     comparison = compare_runs(found.runs, baseline)
-    # An answer holds only for its own runs and links.
-    recommendation = Recommendation.read(folders[0]) if len(folders) == 1 and not links else None
-    if recommendation:
-        comparison.groups.sort(key=lambda group: (*PARTS, group.arm).index(group.arm))
-    contents = gather(found, comparison, folders, smooth, target, recommendation)
+    contents = gather(found, comparison, folders, smooth, target)
 
-    files: dict[str, bytes | None] = {"rounds.csv": _encoded(round_table(comparison.groups).to_csv())}
+    files: dict[str, bytes | None] = {"rounds.csv": rounds_csv(comparison.groups)}
     for section in contents.sections:
         for name, chart in section.charts.items():
-            files[f"{name}.png"] = png(chart.sheet()) if chart else None
-            files[f"{name}.pdf"] = chart.pdf() if chart else None
-        for name, table in section.tables.items():
+            files[f"{name}.png"] = chart.sheet if chart else None
+            files[f"{name}.pdf"] = chart.pdf if chart else None
+        for name, table in (section.tables | section.only_files).items():
             files[f"{name}.csv"] = _encoded(table.to_csv()) if table.rows else None
             files[f"{name}.tex"] = _encoded(table.for_reading().to_latex()) if table.rows else None
     # None removes an earlier report's file, which would pass for a part of this one.

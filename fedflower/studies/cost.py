@@ -14,7 +14,7 @@ from fedflower.launch.preflight import local_inputs
 
 # Runs that differ only in these share one model, and one trial of its speed.
 _SAME_MODEL = keys_where(lambda key: not key.changes_step_cost)
-_SECONDS_BETWEEN_RUNS = 3
+_SECONDS_BETWEEN_RUNS, _SECONDS_TO_START, _SECONDS_TO_REPORT = 1, 10, 5
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,15 @@ class StudyCost:
             )
 
 
-def estimate(runs: Mapping[str, Config], rounds_done: Mapping[str, int], any_must_run: bool = True) -> StudyCost:
+def estimate(
+    runs: Mapping[str, Config], rounds_done: Mapping[str, int], starts: int = 1, any_must_run: bool = True
+) -> StudyCost:
     """A run that is refused is listed, and the others go ahead. If all are, `any_must_run` raises the first."""
     alike: dict[str, list[str]] = {}
     for name, config in runs.items():
         alike.setdefault(repr([v for key, v in config.to_dict().items() if key not in _SAME_MODEL]), []).append(name)
-    seconds, lasting, passing, placements, refusals = 0.0, 0.0, 0.0, [], {}
+    seconds = float(starts * _SECONDS_TO_START + _SECONDS_TO_REPORT)
+    lasting, passing, placements, refusals = 0.0, 0.0, [], {}
     for names in alike.values():
         experiment, speed = None, None
         for name in names:

@@ -5,7 +5,8 @@ from typing import Any
 
 from fedflower.config import Config
 from fedflower.strategies import FedAvg, Gossip
-from fedflower.studies.grid import Study, expand
+from fedflower.studies.expansion import Study, expand
+from fedflower.studies.tuning import Choices
 
 
 def gossip_on(topology: str, config: Config | None = None) -> dict[str, Any]:
@@ -18,11 +19,11 @@ def centralized(config: Config) -> dict[str, Any]:
     return {"strategy": config.strategy if config.traits.is_centralized else FedAvg.name}
 
 
-def comparison_study(config: Config, topologies: Sequence[str], seeds: int) -> Study:
+def comparison_study(config: Config, topologies: Sequence[str], seeds: int, tune: Choices | None = None) -> Study:
     """The seed decides the split and the first model, so all modes of one seed share both."""
     modes: list[dict[str, Any]] = []
     for topology in topologies:
         matched = ({**centralized(config), "clients-per-round": f"{factor}x {topology}"} for factor in (1, 2))
         modes += [gossip_on(topology, config), *matched]
     seed_axis = [{"seed": config.seed + offset} for offset in range(seeds)]
-    return Study("Centralized or decentralized", expand(config.to_dict(), [seed_axis, modes]))
+    return expand("Centralized or decentralized", config.to_dict(), [seed_axis, modes], tune=tune)

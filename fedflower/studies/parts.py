@@ -4,15 +4,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from fedflower.base.errors import InputError
 from fedflower.runs.folder import LOG_FILE
-
-if TYPE_CHECKING:
-    from fedflower.studies.grid import Study
+from fedflower.studies.expansion import Study
+from fedflower.studies.run_configs import identity_of
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,13 @@ class StudyPart:
     def log_file(self) -> str:
         return f"flower-{self.number}-of-{self.count}.log" if self.count > 1 else LOG_FILE
 
-    def share_of(self, study: "Study") -> "Study":
-        return replace(study, runs=dict(list(study.runs.items())[self.number - 1 :: self.count]))
+    def share_of(self, study: Study) -> Study:
+        """A tuned arm stays whole, so that no part waits for another's trials."""
+        own = slice(self.number - 1, None, self.count)
+        searches = study.searches[own]
+        tried = {identity_of(candidate.trial) for search in searches for candidate in search.candidates}
+        trials = {name: config for name, config in study.trials.items() if identity_of(config) in tried}
+        return replace(study, runs=dict(list(study.runs.items())[own]), searches=searches, trials=trials)
 
     def lock(self, folder: Path) -> BaseFileLock:
         """Held while the part runs."""

@@ -1,39 +1,41 @@
 """What a study's folder already holds. Nothing here changes a file."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from fedflower.base.errors import InputError
 from fedflower.config import KEYS, Config, Role, Scalar
 from fedflower.experiment.graphs import with_stored_graph
+from fedflower.report.digest import has_diverged
 from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.plugin_hashes import changed_plugins
 from fedflower.runs.reader import Run, load_run
-from fedflower.studies.grid import Study, identity_of
+from fedflower.studies.run_configs import identity_of
 
 
 def run_folder(study_folder: Path, name: str) -> Path:
     return study_folder / "runs" / name
 
 
-def adopt_stored_names(study: Study, folder: Path) -> None:
+def adopt_stored_names(runs: dict[str, Config], folder: Path) -> None:
     """A run that the folder holds under another name, as after an axis was added, is not trained again."""
     strangers: dict[tuple[Scalar, ...], list[Run]] = {}
     for file in sorted(folder.glob("runs/*/run.json")):
-        if file.parent.name not in study.runs:
+        if file.parent.name not in runs:
             stored = load_run(file.parent)
             strangers.setdefault(_rough_identity(stored.config, stored), []).append(stored)
-    for name, config in list(study.runs.items()) if strangers else ():
-        del study.runs[name]
+    for name, config in list(runs.items()) if strangers else ():
+        del runs[name]
         if not (run_folder(folder, name) / "run.json").exists():
             alike = (run for run in strangers.get(_rough_identity(config), ()) if not _differences(run, config))
             name = next((run.path.name for run in alike), name)
-        study.runs[name] = config
+        runs[name] = config
 
 
-def take_stock(study: Study, folder: Path) -> tuple[dict[str, Config], dict[str, int], dict[str, str]]:
+def take_stock(runs: Mapping[str, Config], folder: Path) -> tuple[dict[str, Config], dict[str, int], dict[str, str]]:
     """The runs that are left to do, the rounds done by those that resume, and why others cannot."""
     pending, rounds_done, failures, outdated = {}, {}, {}, {}
-    for name, config in study.runs.items():
+    for name, config in runs.items():
         path = run_folder(folder, name)
         if not (path / "run.json").exists():
             pending[name] = config
@@ -46,7 +48,7 @@ def take_stock(study: Study, folder: Path) -> tuple[dict[str, Config], dict[str,
             )
         if not config.accept_changed_code and (changed := changed_plugins(stored)):
             outdated[name] = changed
-        if stored.status != "finished":
+        if stored.status != "finished" and not has_diverged(stored):
             try:
                 rounds_done[name], pending[name] = Checkpoint.read(path).round, config
             except InputError as error:

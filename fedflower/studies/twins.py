@@ -7,12 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from fedflower.analysis.stability import Drift, drift, write_stability
+from fedflower.base.errors import RunError
+from fedflower.base.text import first_few
 from fedflower.config import Config
 from fedflower.experiment.choices import leaving_an_image
+from fedflower.report.digest import has_diverged
 from fedflower.runs.reader import load_run
-from fedflower.studies.grid import Study, expand
+from fedflower.studies.expansion import Study, expand
 from fedflower.studies.modes import centralized, gossip_on
-from fedflower.studies.runner import run_folder
+from fedflower.studies.stock import run_folder
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class TwinStudy(Study):
         drifts = []
         for names in settings.values():
             original, *twins = (load_run(run_folder(folder, name)) for name in names)
+            if broken := [run.path.name for run in (original, *twins) if has_diverged(run)]:
+                raise RunError(f"{first_few(broken)} diverged, and so has no drift. Try a lower learning-rate.")
             drifts.append(drift(original, twins))
         write_stability(drifts, folder)
         return drifts
@@ -36,10 +41,10 @@ def twin_study(
     """Each setting gets the original run, then `repeats` twins that each differ from it in another image."""
     config = leaving_an_image(config)
     rounds = np.unique(np.ceil(np.linspace(0, config.num_server_rounds, points + 1)[1:]).astype(int))
-    kept = config.replace(keep_rounds=",".join(map(str, rounds)), clients_per_round=0, report=False)
+    kept = config.replace(keep_rounds=",".join(map(str, rounds)), clients_per_round=0)
     modes = [{**centralized(config), "fraction-train": share} for share in participation]
     modes += [gossip_on(topology, config) for topology in topologies]
-    runs = expand(kept.to_dict(), [modes, [{"substitution": repeat} for repeat in range(repeats + 1)]])
+    runs = expand("", kept.to_dict(), [modes, [{"substitution": repeat} for repeat in range(repeats + 1)]]).runs
     # Under gossip the distance is between each client's two models, so all of them are kept.
     everyone = f"0-{config.num_clients - 1}"
     return TwinStudy(

@@ -5,6 +5,7 @@ import pytest
 
 from fedflower.base.errors import InputError
 from fedflower.report.comparison import compare_runs
+from fedflower.report.results import terminal_table
 from fedflower.report.spread import hann_smoothed
 from fedflower.report.tables import settings_table
 from tests.support.made_up_runs import write_run
@@ -15,9 +16,7 @@ def test_table_gives_mean_spread_traffic_and_compute(tmp_path):
         write_run(tmp_path / str(seed), [0.1, final], seed=seed, clients_per_round=3)
         for seed, final in enumerate([0.5, 0.6, 0.7])
     ]
-    header, rows = compare_runs(runs).table()
-    assert rows == [["FedAvg-3", "3", "60.00 ± 10.00", "6 kB", "12 kB", "300"]]
-    assert len(header) == len(rows[0])
+    assert terminal_table(compare_runs(runs)).text_rows == [["FedAvg-3", "3", "60.00 ± 10.00", "6 kB", "12 kB", "300"]]
 
 
 def test_keys_without_effect_do_not_split_a_group(tmp_path):
@@ -89,7 +88,7 @@ def test_unfinished_runs_are_listed_and_left_out(tmp_path):
     failure = {"status": "failed", "error": "Disk full"}
     broken = write_run(tmp_path / "broken", [0.9], seed=1, num_server_rounds=2, info=failure)
     comparison = compare_runs([done, broken])
-    assert comparison.table()[1][0][1:3] == ["1", "50.00"]
+    assert terminal_table(comparison).text_rows[0][1:3] == ["1", "50.00"]
     assert comparison.notes == ["Run broken failed after 1 of 2 rounds: Disk full. It is left out of the means."]
     with pytest.raises(InputError, match="No run has finished"):
         compare_runs([broken, write_run(tmp_path / "live", seed=2, info={"status": "running"})])
@@ -98,9 +97,9 @@ def test_unfinished_runs_are_listed_and_left_out(tmp_path):
 def test_twins_give_way_to_their_originals(tmp_path):
     original, twin = write_run(tmp_path / "original"), write_run(tmp_path / "twin", substitution=1)
     comparison = compare_runs([original, twin])
-    assert [group.runs for group in comparison.groups] == [(original,)]
+    assert [run.path for group in comparison.groups for run in group.runs] == [original.path]
     assert comparison.notes[0].startswith("Twin runs")
-    assert compare_runs([twin]).groups[0].runs == (twin,)
+    assert compare_runs([twin]).groups[0].runs[0].path == twin.path
 
 
 @pytest.mark.parametrize("window", [2, 3, 7, 30, 1000])

@@ -61,14 +61,15 @@ def test_a_method_has_one_colour_and_shares_a_panel_with_the_plain_one(tmp_path)
 def test_any_arm_can_be_the_baseline_and_unequal_bytes_are_noted_on_either_side(tmp_path):
     runs = [
         *seeds(tmp_path / "prox", [0.5, 0.6], local_rule="fedprox", **ALL),
-        *seeds(tmp_path / "scaffold", [0.7, 0.8], strategy="scaffold", metrics={"bytes_total": 64_000}, **ALL),
-        *seeds(tmp_path / "int8", [0.3, 0.4], compression="int8", metrics={"bytes_total": 8000}, **ALL),
+        *seeds(tmp_path / "scaffold", [0.7, 0.802], strategy="scaffold", metrics={"bytes_total": 64_000}, **ALL),
+        *seeds(tmp_path / "int8", [0.3, 0.398], compression="int8", metrics={"bytes_total": 8000}, **ALL),
     ]
     comparison = compare_runs(runs, " fedprox")
+    # Student's t for one degree of freedom and a risk of 2.5% is 25.45, and the standard error is 0.1 points.
     assert sorted(comparison.verdicts) == [
         "Against FedProx, 1 is ahead, 1 is behind.",
-        "FedAvg + int8 against FedProx: FedProx is ahead by 20.0 points (55.0% against 35.0%).",
-        "SCAFFOLD against FedProx: SCAFFOLD is ahead by 20.0 points (75.0% against 55.0%).",
+        "FedAvg + int8 against FedProx: FedProx is ahead by 20.1 points (55.0% against 34.9%; interval 17.6 to 22.6).",
+        "SCAFFOLD against FedProx: SCAFFOLD is ahead by 20.1 points (75.1% against 55.0%; interval 17.6 to 22.6).",
     ]
     assert sorted(comparison.notes) == [
         "FedProx moves 4.0 times the bytes of FedAvg + int8.",

@@ -50,7 +50,7 @@ def study(tmp_path_factory):
             )  # fmt: skip
             (ring.path / "labels.json").write_text(json.dumps({"counts": [[1, 0, 4]] * clients}))
             write_run(
-                folder / f"runs/fedavg-{clients}-{seed}", [0.2, None, 0.7 + seed / 50], clients_per_round=3,
+                folder / f"runs/fedavg-{clients}-{seed}", [0.2, None, 0.7 + seed / 49], clients_per_round=3,
                 num_clients=clients, seed=seed, metrics={"failed_clients": [5], "failures": {"5": MARKUP}}, **common,
             )  # fmt: skip
     write_run(folder / "runs/broken", [0.99], num_server_rounds=3, info={"status": "failed", "error": "Disk full"})
@@ -69,7 +69,9 @@ def test_only_figures_with_something_to_show(study):
         "final-accuracy", "mode-gap", "fleet-size", "accuracy-by-round", "accuracy-by-bytes", "accuracy-by-compute",
         "training-loss", "consensus-distance", "split", "graph",
     }  # fmt: skip
-    assert {file.stem for file in study.glob("report/*.tex")} == {"accuracy", "cost", "failures", "runs"}
+    assert {file.stem for file in study.glob("report/*.tex")} == {
+        "accuracy", "verdicts", "steadiness", "cost", "failures", "runs",
+    }  # fmt: skip
 
 
 def test_tables_hold_raw_numbers(study):
@@ -86,7 +88,7 @@ def test_tables_hold_raw_numbers(study):
 def test_names_stay_text_in_csv_and_latex(study):
     assert read_csv(study / "report/runs.csv")[0]["run"] == "'=ring-8-0"
     table = Table([Column("Name", "name"), Column("Gap", "gap", "{:g}".format)], [(r"[a]_\input{x} 5% & $", -0.5)])
-    assert r"{[}a{]}\_\textbackslash{}input\{x\} 5\% \& \$ & -0.5 \\" in table.to_latex().splitlines()
+    assert r"{[}a{]}\_\textbackslash{}input\{x\} 5\% \& \$ & $-$0.5 \\" in table.to_latex().splitlines()
     assert table.to_csv().endswith(",-0.5\r\n")
 
 

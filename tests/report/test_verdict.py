@@ -21,22 +21,22 @@ def seeds(tmp_path):
 def test_each_side_can_win(seeds):
     runs = [
         *seeds([0.60, 0.62], strategy="gossip", topology="ring"),
-        *seeds([0.50, 0.54], clients_per_round=3),
-        *seeds([0.70, 0.71], clients_per_round=6),
+        *seeds([0.51, 0.528], clients_per_round=3),
+        *seeds([0.70, 0.718], clients_per_round=6),
         *seeds([0.90, 0.91], clients_per_round=4),
     ]
     assert compare_runs(runs).verdicts == [
-        "DFedAvg ring against FedAvg-3 at matched bandwidth: gossip is ahead by 9.0 points (61.0% against 52.0%); "
-        "gossip used 5.3 times the compute.",
-        "DFedAvg ring against FedAvg-6 at twice the bandwidth: FedAvg is ahead by 9.5 points (70.5% against 61.0%); "
-        "gossip used 2.7 times the compute.",
+        "DFedAvg ring against FedAvg-3 at matched bandwidth: gossip is ahead by 9.1 points "
+        "(61.0% against 51.9%; interval 6.6 to 11.6); gossip used 5.3 times the compute.",
+        "DFedAvg ring against FedAvg-6 at twice the bandwidth: FedAvg is ahead by 9.9 points "
+        "(70.9% against 61.0%; interval 7.4 to 12.4); gossip used 2.7 times the compute.",
         "Overall, gossip is ahead in 1 of 2 comparisons, and FedAvg is ahead in 1; "
         "gossip used 2.7 to 5.3 times the compute.",
     ]
 
 
 @pytest.mark.parametrize("fedavg", [[0.10, 0.61], [0.10, 0.60], [0.605, 0.615]])
-def test_overlapping_seeds_give_no_clear_difference(seeds, fedavg):
+def test_differences_that_scatter_give_no_clear_difference(seeds, fedavg):
     runs = [*seeds([0.60, 0.62], strategy="gossip", topology="grid"), *seeds(fedavg, clients_per_round=5)]
     verdicts = compare_runs(runs).verdicts
     assert len(verdicts) == 2

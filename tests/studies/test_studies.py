@@ -86,12 +86,17 @@ def test_a_sweep_goes_on_after_failures_then_skips_and_resumes(tmp_path):
 
 
 @pytest.mark.slow
-def test_compare_shares_split_and_first_model_within_a_seed(tmp_path):
+def test_compare_tunes_each_mode_and_shares_split_and_first_model_within_a_seed(tmp_path):
+    options = as_options(SMALL | {"num-clients": 8, "clip-norm": 0, "weight-decay": 10, "num-server-rounds": 4})
     done = fedflower(
-        "compare", "--out", tmp_path, "--topologies", "ring", "--seeds", 2, *as_options(SMALL | {"num-clients": 8})
+        "compare", "--out", tmp_path, "--topologies", "ring", "--seeds", 2, "--tune", "100,0.001", *options
     )
     assert done.returncode == 0, done.stderr
     assert all(name in done.stdout for name in ("DFedAvg ring", "FedAvg-3", "FedAvg-6", "report.html"))
+    assert "6 trials and 6 runs" in done.stderr and done.stderr.count("rate-100.0: Diverged.") == 3
+    assert done.stderr.count("Test accuracy") == 6 and done.stdout.count("bandwidth: ") == 2
+    assert done.stdout.count("the best learning-rate, 0.001, is the lowest that was tried") == 3
+    assert list(tmp_path.rglob("report.html")) == [tmp_path / "report.html"]
     beginnings = {}
     for run in map(load_run, (tmp_path / "runs").iterdir()):
         beginning = str(run.partition), (run.path / "checkpoint" / "initial.safetensors").read_bytes()
