@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _KINDS = (
     "Give a pair (images, labels), a torch Dataset or a datasets.Dataset, or a dict of those under 'train' and 'test'."
 )
+_MIXED = "dataset has both arrays and Pillow images. Give one kind."
 _ROWS_AT_ONCE = 128
 _ROWS_READ_TWICE = 20
 
@@ -77,7 +78,7 @@ def store_dataset(dataset: Any, inputs: Path) -> Path:
         _is_table_of_files(part) or isinstance(next(_rows(part))[0], Image.Image) for part in splits.values()
     }
     if len(are_encoded) > 1:
-        raise InputError("dataset has arrays in one split and Pillow images in another. Give one kind.")
+        raise InputError(_MIXED)
     suffix, write = ("", _write_parquet) if are_encoded.pop() else (".npz", _write_npz)
     return stored(inputs, "images", suffix, partial(write, splits))
 
@@ -98,7 +99,7 @@ def _is_table_of_files(part: Any) -> bool:
 def _check(part: Any) -> None:
     pieces = part if _is_pair(part) else [part]
     has_rows = all(hasattr(piece, "__len__") and hasattr(piece, "__getitem__") for piece in pieces)
-    if not has_rows or hasattr(part, "ndim"):
+    if not has_rows or hasattr(part, "ndim") or isinstance(part, type):
         raise InputError(f"dataset cannot be this {type(part).__name__}. {_KINDS}")
     if len(pieces[0]) != len(pieces[-1]):
         raise InputError(f"dataset has {len(pieces[0]):,} images, and {len(pieces[-1]):,} labels. {_KINDS}")
@@ -128,7 +129,8 @@ def _rows(part: Any) -> Iterator[Row]:
                 f"Row {row} of dataset is not one image with its label. An image is a Pillow image, or an array of the "
                 f"shape H x W, H x W x C or C x H x W, so reshape flat rows. {_KINDS}"
             )
-        image = cells[name].numpy(force=True) if hasattr(cells[name], "numpy") else cells[name]
+        if hasattr(image := cells[name], "numpy"):
+            image = (image.float() if image.is_floating_point() else image).numpy(force=True)
         yield image, {column: plain(value) for column, value in cells.items() if column not in found}
 
 
@@ -217,7 +219,9 @@ def _encoded(part: Any) -> Iterator[pa.Table]:
         yield table.cast(schema)
 
 
-def _lossless(image: Image.Image) -> bytes:
+def _lossless(image: Any) -> bytes:
+    if not isinstance(image, Image.Image):
+        raise InputError(_MIXED)
     is_deep = image.mode.startswith(("I", "F"))
     image = image if is_deep or image.mode in ("L", "RGB") else image.convert("RGBA")
     image.save(stream := io.BytesIO(), "TIFF" if is_deep else "PNG", compress_level=1)

@@ -38,7 +38,10 @@ def store_partition(partition: Any, dataset: Any, values: Mapping[str, Any], inp
 
 
 def _from_lists(given: Any, train: Any) -> object:
-    given = list(given) if isinstance(given, Iterator) else given
+    if isinstance(given, list | tuple | Iterator):  # whose items may be the Subsets of torch's random_split
+        given = [
+            own.indices if hasattr(own, "indices") and getattr(own, "dataset", 0) is train else own for own in given
+        ]
     rows = [own.tolist() for own in checked_rows(given, MAX_IMAGES if train is None else length_of(train), "partition")]
     is_a_runs = any(isinstance(own, TrainingRows) for own in (given.values() if isinstance(given, Mapping) else given))
     return {"clients": rows} if is_a_runs else rows

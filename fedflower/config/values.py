@@ -40,7 +40,7 @@ def plain(value: Any) -> Any:
     """NumPy's numbers and arrays as Python's own, and a tuple or a range as a list."""
     if isinstance(value, Mapping):
         return {name: plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
         return [plain(item) for item in value]
     if not hasattr(value, "item") or callable(value):
         return value

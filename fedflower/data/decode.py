@@ -101,6 +101,8 @@ def _square(image: Image.Image, size: int, fit: str) -> Image.Image:
 
 def dimensions(encoded: Encoded) -> tuple[int, int]:
     """Width and height, from the header alone."""
+    if isinstance(encoded, np.ndarray):  # Pillow opens no colour image of floats
+        return encoded.shape[1], encoded.shape[0]
     with _opened(encoded) as image:
         return image.size
 

@@ -35,7 +35,7 @@ def measure(pixels: np.ndarray) -> Extent:
     if not values.size:
         values = np.zeros(1)
     lowest, highest = float(values.min()), float(values.max())
-    inner = values[(values != 0) & (values != WHITE)]
+    inner = values[(values != 0) & (values != np.int32(WHITE))]  # which a float16 cannot hold
     low, high = np.inf, -np.inf
     if inner.size:
         stray = min(int(np.ceil(_OUTLYING_SHARE * inner.size)), (inner.size - 1) // 2)

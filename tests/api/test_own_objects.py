@@ -67,6 +67,7 @@ def dealt(inputs):
 KINDS = {
     "arrays": lambda: (IMAGES, LABELS),
     "tensors": lambda: (torch.tensor(IMAGES)[:, None] / 255, torch.eye(3)[LABELS]),
+    "colour floats": lambda: (np.stack([IMAGES / 255] * 3, axis=-1).astype(np.float16), LABELS),
     "pillow": lambda: (list(map(Image.fromarray, IMAGES)), list(map(str, LABELS))),
     "torch": lambda: TensorDataset(torch.tensor(IMAGES)[:, None].repeat(1, 3, 1, 1), torch.tensor(LABELS)),
     "table": table,
@@ -80,6 +81,7 @@ KINDS = {
 def test_row_numbers_mean_the_callers_rows_although_some_are_held_out(kind, read):
     inputs = read(dataset=KINDS[kind](), partition=ROWS)
     data, held_out = inputs.dataset, shades(inputs.dataset.test)
+    assert data.image_size == 8
     assert 20 < len(held_out) < 60 and sorted(held_out + shades(data.train)) == list(range(COUNT))
     assert dealt(inputs) == [[row for row in own if row not in held_out] for own in ROWS]
     assert data.classes == ("0", "1", "2") and data.train.labels.tolist() == LABELS[shades(data.train)].tolist()
@@ -92,6 +94,12 @@ def test_a_test_split_of_ones_own_leaves_every_row_in_place(part, read):
     assert dealt(inputs) == [[149, 7], [0, 1, 2, 3, 4]] and shades(inputs.dataset.test) == list(range(150, 200))
     with pytest.raises(InputError, match="the row 150, and the rows run from 0 to 149"):
         read(dataset=dataset, partition=[range(1, 151)])
+
+
+def test_torchs_subsets_are_row_numbers(read):
+    dataset = KINDS["torch"]()
+    subsets = [Subset(dataset, own) for own in ROWS]
+    assert dealt(read(dataset=dataset, partition=subsets)) == dealt(read(dataset=dataset, partition=ROWS))
 
 
 @pytest.mark.parametrize("transform", [None, transforms.ToTensor()])
@@ -159,6 +167,8 @@ class Noisy(TensorDataset):
         (lambda: (IMAGES[:0], LABELS[:0]), "without images"),
         (lambda: ([IMAGES[0], IMAGES[1, :4], IMAGES[2]], [0, 1, 0]), "Row 1 .* one shape"),
         (lambda: (IMAGES, np.ones((COUNT, 3))), "several labels"),
+        (lambda: ([Image.fromarray(IMAGES[0]), *IMAGES[1:]], LABELS), "both arrays and Pillow images"),
+        (lambda: TensorDataset, "cannot be this type"),
         (lambda: Noisy(torch.zeros(9)), "other pixels each time"),
         (lambda: table().with_transform(dict), "has a transform"),
     ],

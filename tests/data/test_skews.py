@@ -15,7 +15,7 @@ from fedflower.experiment.inputs import Inputs
 from tests.data.test_splits import CIFAR_SHAPED, labelled
 from tests.support import in_process
 from tests.support.data_sets import write_images
-from tests.support.real_flower import SMALL, bits
+from tests.support.real_flower import SMALL, bits, finished
 
 HERE = __name__
 
@@ -153,3 +153,18 @@ def test_a_partition_that_cannot_be_meant_is_refused(keys, content, message, tmp
     (tmp_path / "rows.json").write_text(content)
     with pytest.raises(InputError, match=message):
         inputs(**{"partition": "rows.json"} | keys)
+
+
+def first_probability(evaluated):
+    return evaluated.probabilities[0, 0]
+
+
+@pytest.mark.slow
+def test_rays_workers_and_devices_with_a_copy_see_the_same_looks(flower, tmp_path):
+    keys = {"partition": f"{HERE}:by_label", "feature-skew": 1, "extra-metrics": f"{HERE}:first_probability"}
+    keys = SMALL | keys | {"num-server-rounds": 2, "personalised": "on"}
+    simulated = finished(flower.run_all(tmp_path, {"simulated": keys})["simulated"])
+    on_devices = in_process.run(tmp_path / "devices", keys, devices=[{"state-dir": str(tmp_path / "state")}] * 4)
+    assert bits(simulated.path) == bits(on_devices.path)
+    for name in ("first_probability", "personalised_accuracy"):
+        assert simulated.curve(name) == pytest.approx(on_devices.curve(name)) and len(simulated.curve(name)) == 2
