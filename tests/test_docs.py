@@ -17,6 +17,7 @@ from fedflower.config import Config
 from fedflower.launch import runner
 from fedflower.models.network import Network
 from fedflower.strategies import starting_model, to_record
+from fedflower.studies.stored import StoredStudy
 from fedflower.training.trainer import Trainer
 from tests.support import ROOT, in_process
 from tests.support.plugins import perceptron
@@ -56,11 +57,11 @@ def run_snippets(page):
 
 @cache
 def public_names():
-    """What the packages export, with the members of those classes and of the two that a local rule is handed."""
+    """What the packages export, with the members of those classes and of those that users are handed."""
     packages = [import_module(f"fedflower{name}") for name in PACKAGES]
     exported = {name: getattr(package, name) for package in packages for name in package.__all__}
     names = set(exported)
-    for kind in filter(inspect.isclass, [*exported.values(), Network, Trainer]):
+    for kind in filter(inspect.isclass, [*exported.values(), Network, Trainer, StoredStudy]):
         names |= set(dir(kind))
         for base in (base for base in inspect.getmro(kind) if base.__module__.startswith("fedflower")):
             names |= {*inspect.get_annotations(base), *re.findall(r"self\.(\w+)", inspect.getsource(base))}

@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from fedflower.api.settings import Settings, inputs_folder
+from fedflower.api.settings import UNKNOWN, Settings, inputs_folder
 from fedflower.base.errors import InputError, RunError
 from fedflower.config import Config, Scalar
 from fedflower.config.files import load_config, overlay, read_values
@@ -74,7 +74,7 @@ def sweep(
     if axes is None:
         if not isinstance(config, str | Path) or tune or title or baseline:
             raise InputError('sweep needs axes, such as axes={"seed": [0, 1, 2]}, or else only a sweep file and keys.')
-        study = read_sweep(config, Settings(settings, None, inputs_folder(folder)).values)
+        study = read_sweep(config, Settings(settings, {}, inputs_folder(folder), UNKNOWN).values)
     else:
         base = _values_of(config)
         typed = Settings(settings, base, inputs_folder(folder))

@@ -31,8 +31,7 @@ def test_presets_are_valid_for_fedflower_and_for_flwr_run(file):
 
 
 SWEEP_SIZES = {
-    "cpu-baselines": 36,
-    "cpu-baselines-tuning": 48,
+    "cpu-baselines": 48,
     "cpu-compression": 18,
     "cpu-privacy": 12,
     "cpu-resnet50-weights": 2,
@@ -42,8 +41,7 @@ SWEEP_SIZES = {
     "cpu-bandwidth-long": 18,
     "cpu-collapse": 12,
     "cpu-participation": 12,
-    "cpu-transformers": 6,
-    "cpu-transformers-tuning": 8,
+    "cpu-transformers": 24,
     "modes-bandwidth": 3 * 6 * 9,
     "modes-batch-size-fedavg": 24,
     "modes-batch-size-gossip": 24,
@@ -58,7 +56,8 @@ SWEEP_SIZES = {
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in preset_folder().glob("sweeps/*.toml")))
 def test_sweeps_are_valid(name):
-    runs = read_sweep(name).runs
+    study = read_sweep(name)
+    runs = study.runs | study.trials
     assert len(runs) == SWEEP_SIZES[name]
     for config in runs.values():
         rule_class(config.local_rule)
