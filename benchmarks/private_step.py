@@ -15,7 +15,7 @@ from tests.support.experiments import prepare
 BATCH, REPEATS = 32, 3
 CASES = {
     "cnn": ({"model": "cnn", "input-size": 32}, 20),
-    "resnet18-gn": ({"model": "resnet18-gn", "input-size": 32}, 2),
+    "resnet18-gn": ({"model": "resnet18-gn", "input-size": 32}, 10),
     "resnet18, head only": ({"model": "resnet18", "pretrained": False, "train-only": "head", "input-size": 64}, 5),
 }
 

@@ -31,13 +31,13 @@ class CohortChoice:
 def choose_cohort(worker: Worker, clients: int, free_bytes: float) -> CohortChoice:
     """The cohort for a worker that gets `clients` clients in a round, and has `free_bytes` on its device."""
     if clients < 2:
-        return CohortChoice(1, "each worker has only one client in a round")
+        return CohortChoice(1, "each worker has only one client in a round, or memory for no more")
     size = fitting_cohort(worker, clients, free_bytes)
     while size > 1:
         try:
             return _verdict(worker, size)
         except torch.OutOfMemoryError:
-            size = _even_size(clients, size // 2)
+            size = even_size(clients, size // 2)
         except RuntimeError as error:
             if has_lost_its_gpu():
                 raise
@@ -48,7 +48,7 @@ def choose_cohort(worker: Worker, clients: int, free_bytes: float) -> CohortChoi
 
 def fitting_cohort(worker: Worker, clients: int, free_bytes: float) -> int:
     fitting = int(_MEMORY_SHARE * free_bytes // bytes_per_client(worker.network, worker.config.batch_size))
-    return _even_size(clients, max(1, min(fitting, LARGEST_COHORT)))
+    return even_size(clients, max(1, min(fitting, LARGEST_COHORT)))
 
 
 def distance_between(worker: Worker, reference: Worker) -> float:
@@ -90,7 +90,7 @@ def trial_tasks(worker: Worker, clients: int, steps: int) -> Sequence[Task]:
     return [Task(client, 1, own, model, {}) for client, own in enumerate(rows)]
 
 
-def _even_size(clients: int, largest: int) -> int:
+def even_size(clients: int, largest: int) -> int:
     """The size at which a round's cohorts are alike."""
     return math.ceil(clients / math.ceil(clients / largest))
 

@@ -2,26 +2,31 @@
 
 import math
 import shutil
-import time
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import numpy as np
 
 from fedflower.base import machine
 from fedflower.base.errors import InputError
+from fedflower.base.patches import uses_own_ray
 from fedflower.config import Config
-from fedflower.experiment.cohorts import activation_bytes, bytes_per_client, why_one_at_a_time
+from fedflower.experiment.cohort_trial import LARGEST_COHORT, even_size
+from fedflower.experiment.cohorts import activation_bytes, bytes_per_client
+from fedflower.experiment.gpu_trial import tried_on_the_gpu
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
-from fedflower.experiment.worker import Task, Worker
+from fedflower.experiment.step_times import StepTimes, given_cohort_size, suits_cohorts
+from fedflower.runs.reader import load_run
 from fedflower.strategies.aggregators import Mean
-from fedflower.training.device import free_gpu_memory, set_up_process, training_device
+from fedflower.training.client_data import scoring_batch_size
+from fedflower.training.device import free_gpu_memory, has_gpu, training_device
+from fedflower.training.private_trainer import gradient_bytes, images_at_once
 
 # Memory that no model adds to, counted as in benchmarks/memory.py.
 _FLOWER_AND_RAY_BYTES = 1.5e9
 _IDLE_WORKER_BYTES = 0.5e9
-_PRIVATE_STEP_BYTES = 0.4e9  # a gradient for each of several images
+_UNSEEN_GPU_BYTES = 15e9  # a T4's, the smallest that clusters commonly have
 _MOST_WORKERS_PER_GPU = 8
 _LARGEST_TRIED_COHORT = 8
 _ROUND_LATENCY_SECONDS = 0.15
@@ -44,67 +49,118 @@ class Placement:
     gpus: int
     memory_bytes: float
     most_workers: int  # that memory allows
+    unseen_gpu_share: float = 0.0
+    """What a worker asks of a cluster's GPUs, where this machine has none."""
 
     @property
     def gpu_share(self) -> float:
         """Rounded down, since Ray counts in ten-thousandths and the shares of one GPU must not exceed it."""
-        return math.floor(1e4 / math.ceil(self.workers / self.gpus)) / 1e4 if self.gpus else 0.0
+        share = 1 / math.ceil(self.workers / self.gpus) if self.gpus else self.unseen_gpu_share
+        return math.floor(1e4 * share) / 1e4
 
 
 def on_its_device(inputs: Inputs) -> Experiment:
-    """An experiment whose trial runs where its workers will."""
-    return Experiment.prepare(inputs, inputs.classes, training_device(inputs.config).type)
+    return Experiment.prepare(inputs, inputs.classes)
 
 
 def place(experiment: Experiment) -> Placement:
     """Plan as many workers as cores, clients and memory allow, and refuse a run that cannot fit."""
-    config, size = experiment.config, max(experiment.model_bytes, experiment.network.flat.nbytes)
-    free_on_gpus = free_gpu_memory() if training_device(config).type == "cuda" else []
-    gpus, cohort = len(free_on_gpus), _given_cohort_size(experiment)
-    batch = min(config.batch_size, max(map(len, experiment.inputs.training_rows)))
-    per_image = 1.5 * activation_bytes(experiment.network)
-    models = size * 10.0 + 3 * experiment.state_bytes + (cohort - 1) * (3 * size + 2 * experiment.state_bytes)
-    if config.transport == "arrays":  # three messages per worker, each copied by Flower and Ray
-        models += 6 * max(
-            64e6, cohort * (size * (1 + experiment.cost.most_models_received) + 2 * experiment.state_bytes)
-        )
-    models += _PRIVATE_STEP_BYTES * (config.dp_level == "image")
-    training = batch * per_image if cohort == 1 else cohort * bytes_per_client(experiment.network, batch)
-    per_worker = _IDLE_WORKER_BYTES + models + (0 if gpus else training)
-    fixed, available = _FLOWER_AND_RAY_BYTES + 12 * size, machine.available_memory()
-
-    fitting = int((available - fixed) // per_worker)
-    most, useful = fitting, math.ceil(experiment.cost.clients_at_once / cohort)
+    config, free_on_gpus = experiment.config, free_gpu_memory() if _trains_on_a_gpu(experiment.config) else []
+    gpus, cohort = len(free_on_gpus), given_cohort_size(experiment)
+    most_by_cores = machine.cores() // config.threads
+    useful, most = math.ceil(experiment.cost.clients_at_once / cohort), math.inf
     if gpus:
-        free = min(free_on_gpus)
-        per_gpu = int(0.8 * free // (_IDLE_WORKER_BYTES + models + training))
+        per_gpu = _workers_on_a_gpu(experiment, cohort, free := min(free_on_gpus))
         if gpus * per_gpu < max(1, config.workers):
             smaller = f"A smaller {'cohort-size' if cohort > 1 else 'batch-size'} or model"
             remedy = f"workers = {gpus * per_gpu}" if per_gpu else smaller
             raise InputError(f"The run does not fit in the {machine.in_bytes(free)} free on a GPU. {remedy} would fit.")
-        most = min(most, gpus * min(per_gpu, _MOST_WORKERS_PER_GPU))
-        if config.cohort_size != 1 and _suits_cohorts(experiment):  # a cohort fills a GPU, where processes take turns
-            useful = min(useful, gpus)
-    workers = config.workers or max(1, min(machine.cores() // config.threads, useful, most))
+        most = gpus * min(per_gpu, _MOST_WORKERS_PER_GPU)
+        # A cohort fills a GPU, where processes take turns. Ray cannot add workers later, so the trial comes first.
+        has_a_choice = not config.workers and min(most_by_cores, useful, most) > gpus
+        if has_a_choice and _will_use_cohorts(experiment, gpus):
+            useful = gpus
+    per_worker = _IDLE_WORKER_BYTES + _model_bytes(experiment, cohort)
+    per_worker += 0 if gpus else (training := _training_bytes(experiment, cohort, on_a_gpu=False))
+    fixed, available = _FLOWER_AND_RAY_BYTES + 12 * _size(experiment), machine.available_memory()
+    fitting = int((available - fixed) // per_worker)
+    workers = config.workers or max(1, int(min(most_by_cores, useful, most, fitting)))
     if workers > fitting:
-        largest_batch = int((available - fixed - _IDLE_WORKER_BYTES - models) // per_image)
+        share = 0 if gpus else (available - fixed - per_worker + training) / training
+        largest_batch = int(share * _batch_size(experiment))
         remedy = f"batch-size = {largest_batch} on one worker" if largest_batch >= 2 else "Only a smaller model"
         remedy = f"workers = {fitting}" if fitting > 0 else "A smaller cohort-size" if cohort > 1 else remedy
         raise InputError(
             f"The run needs about {machine.in_bytes(fixed + workers * per_worker)} of memory, and "
             f"{machine.in_bytes(available)} is available. {remedy} would fit."
         )
-    return Placement(workers, gpus, fixed + workers * per_worker, max(most, workers))
+    if gpus and not config.cohort_size and suits_cohorts(experiment):
+        per_worker = _IDLE_WORKER_BYTES + _model_bytes(experiment, largest_cohort(experiment, workers))
+    most_workers = max(int(min(most, fitting)), workers)
+    return Placement(workers, gpus, fixed + workers * per_worker, most_workers, _unseen_gpu_share(experiment))
 
 
-def _suits_cohorts(experiment: Experiment) -> bool:
-    return not why_one_at_a_time(experiment.config, experiment.network, experiment.config.traits)
+def largest_cohort(experiment: Experiment, workers: int) -> int:
+    """The most that half the host's memory allows. A cohort's models and states pass through it all at once."""
+    room, clients = machine.available_memory() / 2 / workers, math.ceil(experiment.cost.clients_at_once / workers)
+    fitting = (size for size in range(LARGEST_COHORT, 1, -1) if _model_bytes(experiment, size) <= room)
+    return even_size(clients, next(fitting, 1))
 
 
-def _given_cohort_size(experiment: Experiment) -> int:
-    """1 also where a GPU's worker will choose, since that keeps to the memory that it finds."""
-    size = min(experiment.config.cohort_size, experiment.cost.clients_at_once)
-    return size if size > 1 and _suits_cohorts(experiment) else 1
+def _trains_on_a_gpu(config: Config) -> bool:
+    """On this machine. A cluster may have the GPUs that `device = cuda` demands elsewhere."""
+    return (uses_own_ray() or has_gpu()) and training_device(config).type != "cpu"
+
+
+def _will_use_cohorts(experiment: Experiment, gpus: int) -> bool:
+    config = experiment.config
+    if not suits_cohorts(experiment):
+        return False
+    size = (config.resume and load_run(config.resume).info.get("cohort_size", 1)) or config.cohort_size
+    return (size or tried_on_the_gpu(config, largest_cohort(experiment, gpus)).cohort_size) > 1
+
+
+def _unseen_gpu_share(experiment: Experiment) -> float:
+    config = experiment.config
+    if uses_own_ray() or config.device == "cpu":
+        return 0.0
+    if config.cohort_size != 1 and suits_cohorts(experiment):
+        return 1.0
+    return 1 / max(1, min(_workers_on_a_gpu(experiment, 1, _UNSEEN_GPU_BYTES), _MOST_WORKERS_PER_GPU))
+
+
+def _workers_on_a_gpu(experiment: Experiment, cohort: int, free_bytes: float) -> int:
+    needed = _IDLE_WORKER_BYTES + _model_bytes(experiment, cohort) + _training_bytes(experiment, cohort, on_a_gpu=True)
+    return int(0.8 * free_bytes // needed)
+
+
+def _model_bytes(experiment: Experiment, cohort: int) -> float:
+    """A worker's copies of models and states."""
+    size, state = _size(experiment), experiment.state_bytes
+    copies = size * 10.0 + 3 * state + (cohort - 1) * (3 * size + 2 * state)
+    if experiment.config.transport == "arrays":  # three messages per worker, each copied by Flower and Ray
+        copies += 6 * max(64e6, cohort * (size * (1 + experiment.cost.most_models_received) + 2 * state))
+    return copies
+
+
+def _training_bytes(experiment: Experiment, cohort: int, on_a_gpu: bool) -> float:
+    """What a step needs, or scoring where that is more."""
+    config, network, batch = experiment.config, experiment.network, _batch_size(experiment)
+    if cohort > 1:
+        return cohort * bytes_per_client(network, batch)
+    per_image, size = activation_bytes(network), network.architecture.input_size
+    if config.dp_level == "image":  # it keeps the gradients of all layers' outputs, and copies of those by image
+        return 2.5 * images_at_once(config, size, on_a_gpu) * per_image + 3 * gradient_bytes(on_a_gpu)
+    # Scoring keeps only a few layers' maps at a time.
+    return max(1.5 * batch, on_a_gpu * scoring_batch_size(size, on_a_gpu) / 4) * per_image
+
+
+def _size(experiment: Experiment) -> int:
+    return max(experiment.model_bytes, experiment.network.flat.nbytes)
+
+
+def _batch_size(experiment: Experiment) -> int:
+    return min(experiment.config.batch_size, max(map(len, experiment.inputs.training_rows)))
 
 
 def disk_bytes(experiment: Experiment, simulated: bool = True, generations: int | None = None) -> int:
@@ -143,48 +199,14 @@ def free_disk(folder: Path) -> int:
     return shutil.disk_usage(next(place for place in (folder, *folder.resolve().parents) if place.exists())).free
 
 
-@dataclass(frozen=True)
-class Speed:
-    seconds_per_trained_image: float
-    seconds_per_scored_image: float
-    seconds_per_feature: float = 0.0
-    """It is paid once for each image, where a frozen backbone's features are used."""
-
+class Speed(StepTimes):
     @classmethod
     def trial(cls, experiment: Experiment) -> "Speed":
-        """Time a few steps of the real trainer, with the state of a returning client."""
-        inputs, network = experiment.inputs, experiment.network
-        assert inputs.dataset is not None
-        size, rows = network.architecture.input_size, max(inputs.training_rows, key=len)[: experiment.config.batch_size]
-        config = experiment.config.replace(
-            local_epochs=1 if size > 64 else 10,
-            local_steps=0,
-            eval_clients=False,
-            eval_samples=max(16, 2**18 // size**2),
-            fedala_max_epochs=1,
-        )
-        set_up_process(config)
-        worker = Worker(config, network, inputs.dataset, *inputs.normalization)
-        worker.cohort_size = min(_given_cohort_size(experiment), _LARGEST_TRIED_COHORT)
-        # Any noise costs the same, and nothing that is trained here is kept.
-        tasks = [Task(0, 1, rows, experiment.first_model, {}, noise_multiplier=1.0)] * worker.cohort_size
-        try:
-            tasks = [replace(tasks[0], server_round=2, state=each.state) for each in worker.train_cohort(tasks)]
-            worker.score_test()
-            began = time.perf_counter()
-            list(worker.train_cohort(tasks))
-        except Exception as error:
-            raise InputError(
-                f"A trial of {config.model} with local-rule = {config.local_rule} raised {error!r}"
-            ) from None
-        trained = time.perf_counter()
-        worker.score_test()
-        images = config.local_epochs * len(rows) * len(tasks)
-        scored = (time.perf_counter() - trained) / len(worker.test_rows)
-        per_feature = (
-            worker.features.seconds_per_image(inputs.dataset.train) if worker.features else scored * config.fits_ridge
-        )
-        return cls((trained - began) / images, scored, per_feature)
+        """Where the workers will train. It opens no CUDA context in this process."""
+        if not _trains_on_a_gpu(experiment.config):
+            return cls.measured(experiment, min(given_cohort_size(experiment), _LARGEST_TRIED_COHORT))
+        clients = largest_cohort(experiment, len(free_gpu_memory()))
+        return cls(*astuple(tried_on_the_gpu(experiment.config, clients).times))
 
     def run_seconds(self, experiment: Experiment, placement: Placement) -> float:
         # The trial had a whole GPU, so workers that share one are not counted as faster.
@@ -206,7 +228,7 @@ class Speed:
         evaluations = (late := min(config.eval_last, config.num_server_rounds)) + math.ceil(
             (config.num_server_rounds - late) / (config.eval_every or config.num_server_rounds)
         )
-        cohort = _given_cohort_size(experiment)
+        cohort = given_cohort_size(experiment)
         per_round = _ROUND_LATENCY_SECONDS + min(active, cohort * math.ceil(active / cohort / workers)) * per_client
         scorers = 1 if placement.gpus else max(workers, machine.cores() // config.threads)  # the server uses all cores
         once = (sizes.sum() + test + validation) * self.seconds_per_feature / workers

@@ -67,10 +67,11 @@ class Experiment:
         else:
             module, notes = initial_model_and_notes(config, architecture, classes)
             state = {key: value.contiguous().clone() for key, value in module.state_dict().items()}
-            # The fast path's layers cannot give a gradient per image.
-            fast = config.fast_path and rule_is_exact and config.dp_level != "image"
-            is_known = config.model in BUILT_IN  # their fast path passes the adapters by
-            fast = fast and (config.train_only != "lora" if is_known else fast_path_agrees(module, architecture))
+            fast = config.fast_path and rule_is_exact
+            if config.model in BUILT_IN:  # their fast path passes the adapters by
+                fast = fast and config.train_only != "lora"
+            else:  # a private step runs under `vmap`, where only the stock model is known to work
+                fast = fast and config.dp_level != "image" and fast_path_agrees(module, architecture)
         network = network_for(config, module, architecture, fast, device)
         # Without dormant weights, the fast path is exact whatever a part does to the numbers.
         if not stored and structure_of(network).dormant and not all(parts_are_exact):

@@ -8,20 +8,22 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import fedflower
 from fedflower.base import machine
 from fedflower.base.errors import InputError, RunError
 from fedflower.base.text import counted
+from fedflower.client.resident_mixing import mix
 from fedflower.config import Config
 from fedflower.experiment import cohort_trial
 from fedflower.experiment.cohorts import why_one_at_a_time
 from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
-from fedflower.experiment.worker import Worker
+from fedflower.experiment.step_times import worker_for
+from fedflower.experiment.worker import Task, Worker
 from fedflower.launch.runner import run_one
-from fedflower.models.matmul import weighted_rows
 from fedflower.models.names import BUILT_IN, timm_name
 from fedflower.runs.reader import load_run
 from fedflower.training.device import free_memory, gpu_names, set_up_process, training_device, why_no_gpu
@@ -29,6 +31,10 @@ from fedflower.training.device import free_memory, gpu_names, set_up_process, tr
 _RECIPE = {
     "strategy": "gossip", "samples-per-client": 100, "dirichlet-disjoint": False, "batch-size": 40, "pretrained": False,
     "report": False,
+}  # fmt: skip
+_ONE_PRIVATE_STEP = {
+    "dp_level": "image", "local_steps": 1, "learning_rate": 1.0, "clip_norm": 0.0, "augment": "none", "num_clients": 4,
+    "dirichlet_disjoint": True, "samples_per_client": 0,
 }  # fmt: skip
 _FLOAT32_ERROR = 1e-6
 _CLIENTS = {"cuda": 100, "cpu": 4}
@@ -82,19 +88,21 @@ def _facts() -> Iterator[Finding]:
 def _precision(device: str) -> Finding:
     """Thirds of ones must add up to one, both in the mixing of models and in the products of training."""
     set_up_process(Config())
-    thirds, ones = torch.zeros(256, 256, dtype=torch.float64), torch.ones(256, 256, device=device)
+    thirds, ones = torch.zeros(256, 256), torch.ones(256, 256, device=device)
     thirds[:, :3] = 1 / 3
-    mixing, product = (float((sums - 1).abs().max()) for sums in (weighted_rows(thirds, ones), thirds.to(ones) @ ones))
+    mix({range(3): ones[:3]}, [(np.arange(3), np.full(3, 1 / 3))], mixed := torch.empty_like(ones[:1]))
+    mixing, product = (float((sums - 1).abs().max()) for sums in (mixed, thirds.to(ones) @ ones))
     text = f"the weights of a mean miss 1 by {mixing:.1g} in mixing, and by {product:.1g} in a float32 product"
     return Finding("Precision", text, max(mixing, product) <= _FLOAT32_ERROR)
 
 
 def _trials(config: Config, device: str) -> Iterator[Finding]:
-    set_up_process(config)
     worker, name, tolerance = _worker(config, device), config.model, cohort_trial.TOLERANCE[config.precision]
     if device != "cpu":
         distance = cohort_trial.distance_between(worker, _worker(config, "cpu"))
         yield Finding(name, f"the GPU differs from the CPU by {distance:.1g} of an update", distance <= tolerance)
+        if name in BUILT_IN:
+            yield _private_step(config, device)
     alone = config.batch_size / cohort_trial.seconds_per_step(worker, 1)
     yield Finding(name, f"one client at a time, a worker trains {alone:,.0f} images a second")
     size = cohort_trial.fitting_cohort(worker, config.num_clients, free_memory(worker.network.device))
@@ -108,11 +116,29 @@ def _trials(config: Config, device: str) -> Iterator[Finding]:
     yield Finding(name, f"in cohorts of {size}, it trains {together:,.0f} images a second ({together / alone:.2f}x)")
 
 
+def _private_step(config: Config, device: str) -> Finding:
+    """One step on all of a client's images. With faint noise it must be the CPU's, and real noise must not repeat."""
+    config = config.replace(**_ONE_PRIVATE_STEP)
+    workers = _worker(config, device), _worker(config, "cpu")
+    start = {name: array.copy() for name, array in workers[1].network.arrays().items()}
+
+    def after(worker: Worker, noise: float) -> np.ndarray:
+        task = Task(0, 1, np.arange(config.batch_size), start, {}, noise_multiplier=noise)
+        return worker.train(task).model["weights"].copy()
+
+    distance = cohort_trial.relative_distance(after(workers[0], 1e-9), after(workers[1], 1e-9), start["weights"])
+    apart = after(workers[0], 1.0) - after(workers[0], 1.0)
+    noised = sum(
+        each.shape.numel() for each in workers[0].network.parameters if not workers[0].network.is_dormant(each)
+    )
+    spread = float(np.linalg.norm(apart.astype(float)) / np.sqrt(2 * noised)) * config.batch_size / config.dp_clip
+    text = f"a private step differs from the CPU's by {distance:.1g} of an update, and has {spread:.0%} of its noise"
+    return Finding(config.model, text, distance <= cohort_trial.TOLERANCE[config.precision] and abs(spread - 1) < 0.03)
+
+
 def _worker(config: Config, device: str) -> Worker:
     inputs = Inputs.load(config)
-    assert inputs.dataset is not None
-    network = Experiment.prepare(inputs, inputs.classes, device).network
-    return Worker(config, network, inputs.dataset, *inputs.normalization)
+    return worker_for(Experiment.prepare(inputs, inputs.classes, device), config)
 
 
 def _through_flower(config: Config) -> Finding:

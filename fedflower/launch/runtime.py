@@ -7,6 +7,7 @@ Usage: python -m fedflower.launch.runtime REQUEST_FILE [MODULE_TO_IMPORT...]
 
 import gc
 import json
+import logging
 import sys
 import time
 from importlib import import_module
@@ -43,6 +44,8 @@ def serve(request_file: Path, libraries: list[str]) -> None:
     print("Starting Flower Simulation", flush=True)
     if patches.uses_own_ray():
         patches.start_ray(_with_prefix(options, "init-args-"), fork_request.__file__ if forks else None)
+    elif not _cluster_has_gpus():
+        options["client-resources-num-gpus"] = "0"
     patches.find("flwr.simulation.run_simulation:_run_simulation")(
         int(options["num-supernodes"]),
         EventType.FLWR_SIMULATION_RUN_LEAVE,
@@ -51,6 +54,17 @@ def serve(request_file: Path, libraries: list[str]) -> None:
         backend_config={"client_resources": _with_prefix(options, "client-resources-")},
         server_app_context=Context(0, 0, {}, RecordDict(), request["settings"]),
     )
+
+
+def _cluster_has_gpus() -> bool:
+    """It leaves again, so that Flower joins the cluster in its own way."""
+    import ray
+
+    ray.init(logging_level=logging.WARNING)
+    try:
+        return any(node["Alive"] and {"CPU", "GPU"} <= node["Resources"].keys() for node in ray.nodes())
+    finally:
+        ray.shutdown()
 
 
 def _with_prefix(options: dict[str, str], prefix: str) -> dict[str, Any]:

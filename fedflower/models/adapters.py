@@ -33,7 +33,9 @@ class Adapters:
         owners = [id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False)]
         layers: dict[str, Any] = {call.name: call.module for call in calls if call.name not in heads}
         layers = {
-            name: layer for name, layer in layers.items() if _is_plain(layer) and owners.count(id(layer.weight)) == 1
+            name: layer
+            for name, layer in layers.items()
+            if is_plain_layer(layer) and owners.count(id(layer.weight)) == 1
         }
         room = _SHARE_OF_THE_MODEL * sum(parameter.numel() for parameter in module.parameters())
         outputs = sum(len(layer.weight) for layer in layers.values())
@@ -64,7 +66,7 @@ def merged(module: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def _is_plain(layer: nn.Module) -> bool:
+def is_plain_layer(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear or (
         type(layer) is nn.Conv2d and layer.groups == 1 and layer.padding_mode == "zeros"
     )

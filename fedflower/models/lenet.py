@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -29,7 +28,7 @@ class LeNet(nn.Module):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
 
     def forward(self, images: Tensor) -> Tensor:
-        is_fast = self.training and images.is_contiguous(memory_format=torch.channels_last)
+        is_fast = self.training and images.stride(1) == 1  # channels last
         first, second = self._widened_convolutions() if is_fast else (self.conv1, self.conv2)
         # Pooling first gives the same result, and leaves ReLU a quarter of the work.
         maps = functional.max_pool2d(first(images), 2).relu()

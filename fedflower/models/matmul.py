@@ -1,6 +1,6 @@
-"""Matrix products: quick ones for training, and an exact one for sums of models.
+"""Quick matrix products for training.
 
-The quick ones go through oneDNN where the processor has AVX-512, which PyTorch's default BLAS leaves unused on AMD.
+They go through oneDNN where the processor has AVX-512, which PyTorch's default BLAS leaves unused on AMD.
 Without AVX-512, the default is the faster one.
 """
 
@@ -11,20 +11,6 @@ from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 PREFERS_ONEDNN = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_BLOCK_NUMBERS = 2**23
-
-
-def weighted_rows(weights: Tensor, rows: Tensor) -> Tensor:
-    """weights @ rows, summed in float64 whatever `rows` hold.
-
-    Variables, drivers and users' code can all round a float32 product to TF32, where three thirds make 0.99976.
-    """
-    used = weights.any(0).nonzero()[:, 0]
-    weights, used = weights[:, used].to(rows.device, torch.float64), used.to(rows.device)
-    sums, width = rows.new_empty(len(weights), rows.shape[1]), _BLOCK_NUMBERS // max(weights.shape)
-    for start in range(0, rows.shape[1], width):
-        sums[:, start : start + width] = weights @ rows[used, start : start + width].double()
-    return sums
 
 
 def _suits_onednn(tensor: Tensor) -> bool:
@@ -53,4 +39,7 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    return _Linear.apply(inputs, weight) if _suits_onednn(inputs) else torch.nn.functional.linear(inputs, weight)
+    is_held = torch.is_grad_enabled() and not weight.requires_grad  # as in a private step, whose `vmap` needs stock ops
+    if is_held or not _suits_onednn(inputs):
+        return torch.nn.functional.linear(inputs, weight)
+    return _Linear.apply(inputs, weight)

@@ -42,11 +42,13 @@ class TapConv(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         batch, weight = len(inputs), self.weight.flatten(1)
-        patches = inputs.flatten(2).transpose(1, 2)
-        if self.selection is not None:
-            patches = torch.bmm(self.selection.expand(batch, -1, -1), patches)
-        outputs = linear(patches.reshape(-1, weight.shape[1]), weight).view(batch, *self.output_size, -1)
+        outputs = linear(self.patches(inputs).reshape(-1, weight.shape[1]), weight).view(batch, *self.output_size, -1)
         return (outputs if self.bias is None else outputs + self.bias).permute(0, 3, 1, 2)
+
+    def patches(self, inputs: Tensor) -> Tensor:
+        """What the live taps read, as (images, output positions * taps, channels)."""
+        positions = inputs.flatten(2).transpose(1, 2)
+        return positions if self.selection is None else torch.bmm(self.selection.expand(len(inputs), -1, -1), positions)
 
     def stock_weight(self, weight: Tensor, dormant: Tensor | None, initial: Tensor) -> Tensor:
         """The whole kernel. `initial` is the one that this layer was built from."""

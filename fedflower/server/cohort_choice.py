@@ -1,12 +1,12 @@
 """How many clients a run's workers train as one batch. It is settled once, and run.json keeps it."""
 
-import math
 from pathlib import Path
 
 from flwr.app import ConfigRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedflower.experiment.cohorts import why_one_at_a_time
+from fedflower.experiment.planning import largest_cohort
 from fedflower.protocol.events import note
 from fedflower.protocol.messages import Job
 from fedflower.runs.folder import set_status
@@ -28,6 +28,8 @@ def settle_cohort_size(grid: Grid, fleet: HostedFleet, job: Job, folder: Path, r
         size, reason = config.cohort_size or 1, f"cohort-size = {config.cohort_size}"
     else:
         size, reason = _ask_a_worker(grid, fleet, job)
+        if size == 1 and simulation.workers <= simulation.cluster_gpus < fleet.experiment.cost.clients_at_once:
+            reason += ". Each GPU has one worker, and several may be faster: see `workers` and cohort-size = 1"
     fleet.cohort_size = size
     set_status(folder, "running", cohort_size=size)
     if size > 1:
@@ -42,7 +44,7 @@ def _ask_a_worker(grid: Grid, fleet: HostedFleet, job: Job) -> tuple[int, str]:
     question = ConfigRecord(
         {
             "job": job.model_dump_json(),
-            "clients-per-worker": math.ceil(fleet.experiment.cost.clients_at_once / simulation.workers),
+            "clients-per-worker": largest_cohort(fleet.experiment, simulation.workers),
             "gpu-share": min(1.0, simulation.cluster_gpus / simulation.workers),
         }
     )

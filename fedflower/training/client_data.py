@@ -16,9 +16,9 @@ _PIXELS_AT_ONCE = 128 * 32 * 32
 _PIXELS_ON_A_GPU, _MOST_ON_A_GPU = 64 * 224**2, 1024
 
 
-def scoring_batch_size(input_size: int, device: torch.device) -> int:
+def scoring_batch_size(input_size: int, on_a_gpu: bool) -> int:
     """A CPU is fastest on what fits its cache, and a GPU needs enough to fill it."""
-    if device.type == "cpu":
+    if not on_a_gpu:
         return max(8, _PIXELS_AT_ONCE // input_size**2)
     return max(8, min(_MOST_ON_A_GPU, _PIXELS_ON_A_GPU // input_size**2))
 
@@ -30,7 +30,7 @@ class ClientData:
         self.split, self.rows, self.preprocess, self.device = split, rows, preprocess, device
         self.labels = torch.from_numpy(np.array(split.labels[rows])).to(device, non_blocking=True)
         self._at_once = max(1, _PIXELS_AT_ONCE // input_size**2)
-        self._scored_at_once = scoring_batch_size(input_size, device)
+        self._scored_at_once = scoring_batch_size(input_size, device.type != "cpu")
         fits = len(rows) * np.prod(split.images.shape[1:]) <= _RESIDENT_BYTES
         self._resident = to_tensor(split.images[rows], device) if fits else None
 

@@ -115,11 +115,6 @@ def free_memory(device: torch.device) -> int:
     return cuda.mem_get_info()[0] + cuda.memory_reserved() - cuda.memory_allocated()
 
 
-def room_for_models(device: torch.device) -> int:
-    """Bytes in which a worker may keep a round's models. On a CPU there are none, since the page cache has them."""
-    return 0 if device.type == "cpu" else free_memory(device) // 3
-
-
 def free_gpu_memory() -> list[int]:
     """Each GPU's free memory, asked without opening a CUDA context. A mute driver is taken to have all free."""
     gpus = [cuda.get_device_properties(index) for index in range(cuda.device_count())]

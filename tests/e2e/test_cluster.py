@@ -24,6 +24,9 @@ cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_
 cluster.add_node(num_cpus=2)
 print(cluster.address, flush=True)
 input()
+cluster.add_node(num_cpus=1, num_gpus=1)
+print(flush=True)
+input()
 """
 
 
@@ -54,7 +57,7 @@ def without_access_to(folder):
     pytest.skip("hiding a folder from the workers needs root or user namespaces")
 
 
-def test_workers_need_not_share_a_disk(one_machine, tmp_path):
+def test_workers_need_not_share_a_disk_and_take_the_gpus_that_the_head_lacks(one_machine, tmp_path):
     (private := tmp_path / "private").mkdir()
     with ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
@@ -65,8 +68,13 @@ def test_workers_need_not_share_a_disk(one_machine, tmp_path):
         address = nodes.stdout.readline().strip()
         assert address.startswith("127.0.0.1:")
         options = as_options(SETTINGS | {"num-server-rounds": 2})
-        done = fedflower("run", "--out", private / "run", *options, env=cluster | {"RAY_ADDRESS": address})
-    assert done.returncode == 0, done.stderr
+        on_it = cluster | {"RAY_ADDRESS": address}
+        done = fedflower("run", "--out", private / "run", *options, env=on_it)
+        assert done.returncode == 0, done.stderr
+        print(file=nodes.stdin, flush=True)
+        nodes.stdout.readline()
+        done = fedflower("resume", private / "run", "--rounds", 3, env=on_it)
+    assert "The workers share 1 GPU" in done.stdout + done.stderr
     assert all(line["bytes_relayed"] > line["bytes_total"] for line in load_run(private / "run").metrics)
 
     # The clients' state came back to the run folder, so the run can go on without the cluster.

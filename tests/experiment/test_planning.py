@@ -1,11 +1,15 @@
 import pytest
-import torch
 
 from fedflower.base import machine
 from fedflower.base.errors import InputError
-from fedflower.experiment import planning
+from fedflower.config import Config
+from fedflower.experiment import cohort_trial, gpu_trial, planning
+from fedflower.launch.preflight import check_run
 from fedflower.launch.runner import federation_config
+from fedflower.studies.cost import estimate
+from tests.support import in_process
 from tests.support.experiments import prepare
+from tests.support.pretend_gpu import pretend_gpu
 from tests.support.real_flower import fedflower
 
 
@@ -39,7 +43,8 @@ def test_a_run_too_large_for_the_disk_is_told_what_fits(monkeypatch, tmp_path):
 def two_gpus(monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 6)
     monkeypatch.setattr(machine, "available_memory", lambda: 100e9)
-    monkeypatch.setattr(planning, "training_device", lambda config: torch.device("cuda"))
+    monkeypatch.setattr(planning, "_trains_on_a_gpu", lambda config: True)
+    monkeypatch.setattr(planning, "tried_on_the_gpu", lambda config, clients: gpu_trial.GpuTrial(clients, None))
     monkeypatch.setattr(planning, "free_gpu_memory", lambda: [16e9, 16e9])
 
 
@@ -60,6 +65,50 @@ def test_cohorts_get_one_process_on_each_gpu_and_must_fit_there(two_gpus):
     with pytest.raises(InputError, match=r"16 GB free on a GPU\. A smaller cohort-size or model would fit"):
         many = {"num_clients": 10_000, "samples_per_client": 9, "dirichlet_disjoint": False}
         planning.place(prepare(strategy="gossip", cohort_size=10_000, **many))
+
+
+def test_a_rejected_cohort_leaves_several_workers_on_each_gpu_also_after_resuming(two_gpus, monkeypatch, tmp_path):
+    in_process.run(
+        tmp_path / "run", {"num-clients": 8, "samples-per-client": 4, "num-server-rounds": 1, "report": False}
+    )
+    assert planning.place(check_run({"resume": str(tmp_path / "run"), "resume-rounds": 2})).workers == 6
+    monkeypatch.setattr(planning, "tried_on_the_gpu", lambda config, clients: gpu_trial.GpuTrial(1, None))
+    assert planning.place(prepare(strategy="gossip")).workers == 6
+
+
+def test_a_cohort_keeps_to_half_the_hosts_memory_and_the_plan_counts_it(two_gpus, monkeypatch):
+    experiment = prepare(strategy="gossip", model="resnet18-gn", input_size=32)
+    size, plenty = experiment.model_bytes, planning.place(experiment).memory_bytes
+    assert planning.largest_cohort(experiment, 2) == 50
+    # Each of two workers gets 1 GB. The first client takes 10 models of 17 MB and each other 3, so 17 fit.
+    monkeypatch.setattr(machine, "available_memory", lambda: 4e9)
+    assert planning.largest_cohort(experiment, 2) == 17
+    assert plenty - planning.place(experiment).memory_bytes == 2 * (50 - 17) * 3 * size
+
+
+def test_workers_ask_for_a_clusters_gpus_though_this_machine_has_none(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:1")
+    monkeypatch.setattr(planning, "has_gpu", lambda: False)
+    wishes = {"device": "cuda"}, {"local-rule": "moon"}, {"device": "cpu"}
+    assert [planning.place(prepare(**wish)).gpu_share for wish in wishes] == [1, 0.125, 0]
+
+
+def test_the_command_leaves_the_gpu_to_one_trial_in_another_process(monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 4)
+    monkeypatch.setattr(gpu_trial, "_tried", {})
+    runs = {str(seed): Config.parse({"seed": seed, "num-clients": 4, "batch-size": 8}) for seed in range(2)}
+    with pretend_gpu() as gpu:
+        cost = estimate(runs, {})
+    (trial,) = gpu_trial._tried.values()
+    assert (cost.placement.gpus, cost.placement.workers) == (1, 1 if trial.cohort_size > 1 else 4)
+    assert trial.times.seconds_per_trained_image > 0 == gpu.bytes_up
+
+
+def test_the_trial_chooses_a_cohort_on_the_gpu(monkeypatch):
+    monkeypatch.setattr(cohort_trial, "seconds_per_step", lambda worker, size: 1 / size)
+    with pretend_gpu() as gpu:
+        assert gpu_trial.try_here(Config.parse({"batch-size": 4}), 2).cohort_size == 2
+    assert gpu.waits["CohortTrainer.fit"]
 
 
 def test_the_time_counts_pooled_images_and_every_model_that_is_scored(monkeypatch):

@@ -6,8 +6,12 @@ import pytest
 from typer.testing import CliRunner
 
 from fedflower.cli import app
+from fedflower.config import Config
+from fedflower.experiment import step_times
 from fedflower.launch import checkup
+from fedflower.training import private_trainer
 from fedflower.training.cohort_optimizer import CohortOptimizer
+from tests.support.pretend_gpu import pretend_gpu
 from tests.support.real_flower import FEDFLOWER, environment, fedflower, wait_for
 
 
@@ -17,12 +21,23 @@ def test_a_wrong_cohort_and_an_unusable_gpu_fail_the_check(monkeypatch):
     monkeypatch.setattr(checkup, "gpu_names", list)
     monkeypatch.setattr(checkup, "why_no_gpu", lambda: "The driver is too old.")
     monkeypatch.setattr(checkup, "set_up_process", lambda config: None)
+    monkeypatch.setattr(step_times, "set_up_process", lambda config: None)
     monkeypatch.setattr(checkup, "_through_flower", lambda config: checkup.Finding("Flower", "left out"))
     done = CliRunner().invoke(app, ["doctor", "--model", "cnn"])
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     assert (done.exit_code, len(failed)) == (1, 2)
     assert failed[0] == "FAILED GPU: The driver is too old."
     assert "differs from single clients" in failed[1]
+
+
+def test_a_gpu_whose_noise_repeats_fails_the_check(monkeypatch):
+    config = Config.parse({"batch-size": 8})
+    with pretend_gpu() as gpu:
+        assert checkup._private_step(config, "meta").passed
+        monkeypatch.setattr(private_trainer, "seed_draws", lambda device, rng: gpu.generator.manual_seed(0))
+        finding = checkup._private_step(config, "meta")
+    assert finding.passed is False
+    assert finding.text.endswith("has 0% of its noise")
 
 
 @pytest.mark.slow

@@ -81,11 +81,14 @@ def test_batches_are_poisson_samples():
     assert (sizes.mean(), sizes.var()) == (pytest.approx(25, abs=0.5), pytest.approx(100 * 0.25 * 0.75, 0.15))
 
 
-def test_every_trained_weight_gets_noise_and_no_frozen_one_moves():
+def test_every_weight_that_an_image_can_reach_gets_noise_and_no_other_moves():
     resnet = ONE_STEP | {"model": "resnet18-gn", "input-size": 32, "precision": "float32"}
-    whole, head = prepare(**resnet), prepare(**resnet | {"train-only": "head"})
-    assert not any(map(whole.network.is_dormant, whole.network.parameters))
-    assert np.count_nonzero(moved(whole, range(2), 1.0)) == pytest.approx(11_181_642, 1e-4)
+    fast, stock, head = (prepare(**resnet | more) for more in ({}, {"fast-path": False}, {"train-only": "head"}))
+    change = moved(fast, [], 1.0, count=2)
+    for segment in fast.network.parameters:
+        assert np.mean(change[segment.span] != 0) == pytest.approx(1 - fast.network.is_dormant(segment), abs=0.02)
+    assert np.count_nonzero(change) == pytest.approx(11_181_642 - 6_946_816, 1e-4)
+    assert np.count_nonzero(moved(stock, range(2), 1.0)) == pytest.approx(11_181_642, 1e-4)
     assert np.count_nonzero(moved(head, range(2), 1.0)) == 512 * 10 + 10
 
 

@@ -31,12 +31,13 @@ class InProcessGrid(Grid):
 
     Every message and reply is copied through Flower's protobuf, and replies come back in reverse.
     `intercept(message, answer)` may watch, change or fail a message, where `answer(message)` gives the real reply.
+    With `gpus`, Ray seems to have given the workers that many, which suits `pretend_gpu`.
     """
 
     run = None
 
-    def __init__(self, nodes=3, workers=2, devices=None, intercept=None):
-        self.workers = None if devices else workers
+    def __init__(self, nodes=3, workers=2, devices=None, intercept=None, gpus=0):
+        self.workers, self.gpus = None if devices else workers, gpus
         configs = devices or [{"num-partitions": nodes, "worker": index % workers} for index in range(nodes)]
         self.node_configs = {FIRST_NODE + index: {"partition-id": index, **own} for index, own in enumerate(configs)}
         self._intercept = intercept or (lambda message, answer: answer(message))
@@ -71,7 +72,7 @@ class InProcessGrid(Grid):
 
     def _answer(self, message):
         node = message.metadata.dst_node_id
-        with _as_another_process(self.workers):
+        with _as_another_process(self.workers, self.gpus):
             return _copied(client_app.app(message, Context(1, node, self.node_configs[node], RecordDict(), {})))
 
 
@@ -125,7 +126,7 @@ def _copied(message):
 
 
 @contextmanager
-def _as_another_process(workers):
+def _as_another_process(workers, gpus=0):
     """The node's seeds and threads leave the server's alone. With `workers`, Ray seems to run that many."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
@@ -135,9 +136,9 @@ def _as_another_process(workers):
                 patch.multiple(
                     "ray",
                     is_initialized=lambda: True,
-                    nodes=lambda: [{"Alive": True, "Resources": {"CPU": workers}}],
+                    nodes=lambda: [{"Alive": True, "Resources": {"CPU": workers, "GPU": gpus}}],
                     get_runtime_context=lambda: SimpleNamespace(get_assigned_resources=lambda: {"CPU": 1}),
-                    get_gpu_ids=list,
+                    get_gpu_ids=lambda: [0] if gpus else [],
                 )
             )
         yield

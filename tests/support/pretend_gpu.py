@@ -25,7 +25,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from fedflower.training import device
 from tests.support import ROOT
@@ -58,20 +57,21 @@ class PretendGpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         options = options or {}
-        given = [each for each in tree_leaves((arguments, options)) if isinstance(each, Tensor)]
+        given = [each for each in _leaves(arguments, options) if isinstance(each, Tensor)]
         target = options.get("device")
         if target != META and not any(each.is_meta for each in given):
             return operator(*arguments, **options)
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
             return operator(*arguments, **options)
         self._check(operator, arguments, options, given)
-        host_arguments, host_options = tree_map(_on_the_host, (arguments, options))
+        host_arguments = _mapped(_on_the_host, arguments)
+        host_options = {name: _mapped(_on_the_host, value) for name, value in options.items()}
         if operator.overloadpacket in (aten.native_group_norm, aten.native_group_norm_backward):
             # A GPU's kernels know no channels-last.
-            host_arguments = tree_map(lambda each: each.contiguous() if torch.is_tensor(each) else each, host_arguments)
+            host_arguments = _mapped(lambda each: each.contiguous() if torch.is_tensor(each) else each, host_arguments)
         with self.generator.drawing(torch.Tag.nondeterministic_seeded in operator.tags):
             result = operator(*host_arguments, **host_options)
-        written = zip(tree_leaves((host_arguments, host_options)), tree_leaves((arguments, options)), strict=True)
+        written = zip(_leaves(host_arguments, host_options), _leaves(arguments, options), strict=True)
         originals = {id(host): original for host, original in written}
 
         def placed(each):
@@ -79,7 +79,7 @@ class PretendGpu(TorchDispatchMode):
                 return each
             return originals[id(each)] if id(each) in originals else each if target == CPU else _on_the_gpu(each)
 
-        return tree_map(placed, result)
+        return _mapped(placed, result)
 
     def _check(self, operator, arguments, options, given):
         kind, on_the_host = operator.overloadpacket, [each for each in given if not each.is_meta]
@@ -183,6 +183,19 @@ def pretend_gpu(free_bytes=16e9):
     )
     with patch.multiple(device, cuda=cuda, _GPU=META), patch.dict("os.environ"), _KeepingData(), gpu:
         yield gpu
+
+
+def _mapped(function, value):
+    """PyTorch's `tree_map` is too slow for every operation."""
+    return (
+        type(value)([_mapped(function, each) for each in value]) if isinstance(value, list | tuple) else function(value)
+    )
+
+
+def _leaves(arguments, options):
+    return [
+        leaf for each in (*arguments, *options.values()) for leaf in (each if type(each) in (list, tuple) else [each])
+    ]
 
 
 def _on_the_host(value):

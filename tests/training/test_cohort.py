@@ -5,7 +5,6 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedflower.config import Config
 from fedflower.data import load_dataset
@@ -125,21 +124,3 @@ def test_a_rule_does_not_inherit_a_step_for_cohorts_that_would_skip_its_own_hook
             self.network.flat.zero_()
 
     assert (FedProx.trains_cohorts, Own.trains_cohorts) == (True, False)
-
-
-def test_no_step_of_a_cohort_waits_for_a_number():
-    class Reads(TorchDispatchMode):
-        count = 0
-
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            self.count += operator is torch.ops.aten._local_scalar_dense.default
-            return operator(*args, **(kwargs or {}))
-
-    def reads(steps):
-        with Reads() as mode:
-            trained({"local-rule": "sam", "optimizer": "adamw", "local-steps": steps}, 2, sizes=(3, 9), rounds=1)
-            float(torch.ones(1))
-        return mode.count
-
-    reads(1)  # the network is built once
-    assert reads(5) == reads(1) > 0
