@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from outer_momentum import OuterMomentum
 
 import fedflower
 from fedflower import Config, InputError
@@ -35,6 +34,8 @@ def only_planned(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("start", ["digits-gossip", Config.parse({"strategy": "gossip"})])
 def test_the_arguments_mean_what_a_sweep_file_does(start, tmp_path):
+    from outer_momentum import OuterMomentum
+
     (tmp_path / "sweep.toml").write_text(FILE)
     own = {"name": "Own", "strategy": OuterMomentum, "tune": {"batch_size": (5, np.int64(10))}}
     study = fedflower.sweep(
