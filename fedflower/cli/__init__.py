@@ -24,6 +24,7 @@ from fedflower.cli import (
     recommend,
     report,
     run,
+    site,
     studies,
     topology,
 )
@@ -55,6 +56,7 @@ for job, commands in _JOBS.items():
     for command in commands:
         app.command(rich_help_panel=job)(command)
 app.add_typer(fleet.app, name="fleet", rich_help_panel="Work with real devices")
+app.add_typer(site.app, name="site", rich_help_panel="Work with real devices")
 
 
 def main() -> None:

@@ -32,10 +32,11 @@ def plan(config: ConfigArgument = None, settings: SetOption = None) -> None:
     from fedflower.base.text import counted
     from fedflower.data import describe_split
     from fedflower.experiment import planning
+    from fedflower.experiment.preparation import Experiment
     from fedflower.strategies.arrays import model_bytes
 
     loaded = inputs.config
-    experiment = planning.on_its_device(inputs)
+    experiment = Experiment.prepare(inputs, inputs.classes)
     folder, rounds = Path(loaded.output_dir or "runs").expanduser().resolve(), loaded.num_server_rounds
     placement, traffic = planning.place(experiment), experiment.cost.traffic_bytes
     seconds = planning.Speed.trial(experiment).run_seconds(experiment, placement)

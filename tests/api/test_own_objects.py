@@ -19,11 +19,9 @@ from fedflower.experiment.inputs import Inputs
 from fedflower.launch import runner
 from tests.support import in_process
 from tests.support.data_sets import shades, write_images
+from tests.support.numbered_rows import COUNT, IMAGES, LABELS, dealt
 from tests.support.real_flower import SMALL, bits
 
-COUNT = 200  # more than are written at once
-IMAGES = np.arange(COUNT, dtype=np.uint8)[:, None, None] * np.ones((8, 8), np.uint8)
-LABELS = np.arange(COUNT) % 3
 ROWS = [list(range(0, 120, 2)), list(range(199, 119, -1)), []]
 TINY = {"num_server_rounds": 2, "local_epochs": 1, "report": False}
 
@@ -58,10 +56,6 @@ def partitioners():
 def table(**columns):
     cells = {"img": list(map(Image.fromarray, IMAGES)), "label": LABELS, **columns}
     return datasets.Dataset.from_dict(cells).cast_column("label", datasets.ClassLabel(names=["0", "1", "2"]))
-
-
-def dealt(inputs):
-    return [inputs.dataset.train.images[own, 0, 0, 0].tolist() for own in inputs.rows]
 
 
 KINDS = {

@@ -8,7 +8,7 @@ from fedflower import Config, InputError
 from fedflower.experiment.inputs import Inputs
 from fedflower.studies import runner
 from fedflower.studies.grid import read_sweep
-from tests.api.test_own_objects import IMAGES, LABELS, dealt
+from tests.support.numbered_rows import IMAGES, LABELS, dealt
 
 FILE = """
 base = "digits-gossip"
@@ -47,7 +47,8 @@ def test_the_arguments_mean_what_a_sweep_file_does(start, tmp_path):
         num_clients=4,
         out="study",
     )
-    assert study == read_sweep("sweep.toml") and len(study.trials) == 6
+    assert study.trials == read_sweep("sweep.toml").trials and len(study.trials) == 6
+    assert (study.title, study.baseline, study.searches[1].seeds) == ("Mine", "Plain", (0, 1))
     assert fedflower.sweep("sweep.toml", local_epochs=1, out="study") == read_sweep("sweep.toml", {"local-epochs": 1})
 
 

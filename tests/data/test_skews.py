@@ -12,9 +12,9 @@ from fedflower.config import Config
 from fedflower.data import label_counts, load_dataset, split_clients
 from fedflower.data.looks import look_of
 from fedflower.experiment.inputs import Inputs
-from tests.data.test_splits import CIFAR_SHAPED, labelled
 from tests.support import in_process
 from tests.support.data_sets import write_images
+from tests.support.numbered_rows import CIFAR_SHAPED, labelled
 from tests.support.real_flower import SMALL, bits, finished
 
 HERE = __name__

@@ -9,21 +9,13 @@ from hypothesis import strategies as st
 
 from fedflower.base.errors import InputError
 from fedflower.config import Config
-from fedflower.data import Dataset, Split, describe_split, label_counts, split_clients
+from fedflower.data import describe_split, label_counts, split_clients
+from tests.support.numbered_rows import CIFAR_SHAPED, labelled
 
 quick = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 class_sizes = st.lists(st.integers(0, 40), min_size=1, max_size=12).filter(any)
 alphas = st.sampled_from([1e-4, 0.01, 0.1, 1.0, 1e6])
 seeds = st.integers(0, 2**32 - 1)
-
-
-def labelled(sizes):
-    labels = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
-    train = Split(np.zeros((len(labels), 1, 1, 3), np.uint8), labels)
-    return Dataset(train, None, tuple(map(str, range(len(sizes)))), (0.5,) * 3, (0.5,) * 3, 1, "")
-
-
-CIFAR_SHAPED = labelled([5000] * 10)
 
 
 def split(dataset, **keys):
