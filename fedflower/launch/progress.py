@@ -19,6 +19,11 @@ class RunOutcome:
     summary: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     ended: bool = False
+    findings: str = ""
+
+    def end(self, event: RunEnded) -> None:
+        self.summary, self.errors, self.findings = event.summary, event.error.splitlines(), event.findings
+        self.ended = True
 
     @property
     def error(self) -> str:
@@ -77,7 +82,7 @@ class Display(AbstractContextManager["Display"]):
             case RoundEnded():
                 self._show_round(event)
             case RunEnded():
-                outcome.summary, outcome.errors, outcome.ended = event.summary, event.error.splitlines(), True
+                outcome.end(event)
                 if self.terse:
                     result = f"FAILED. {event.error}" if event.error else " ".join(event.summary[:2])
                     self._console.print(f"{self._label()}: {result}")

@@ -99,6 +99,8 @@ class RunEnded(Event):
     kind: Literal["ended"] = "ended"
     summary: list[str] = []
     error: str = ""
+    findings: str = ""
+    """What a survey has found, as JSON."""
 
     def sentences(self) -> list[tuple[Topic, str]]:
         ending = [(Topic.ERROR, self.error), (Topic.END, "failed" if self.error else "finished")]

@@ -26,6 +26,11 @@ class Solver:
         """A column per class."""
         return self._vectors @ (self._targets / (self._values + penalty)[:, None])
 
+    def calibrated_head(self, losses: np.ndarray) -> np.ndarray:
+        """The head whose outputs are logits, for the `left_out_losses` of all clients."""
+        penalty, scale = least_loss(losses)
+        return self.head(penalty) * scale * self.total.mass.sum() / self.total.length
+
     def whitening(self, penalty: float) -> np.ndarray:
         """The squared length of a row times this is its leverage."""
         return self._vectors / np.sqrt(self._values + penalty)
@@ -60,6 +65,12 @@ class Solver:
         relative = lengths[:, None] * images / self.total.length
         outputs = self.left_out(rows, labels, weights, groups, PENALTIES)
         return np.stack([losses_by_scale(each * relative, labels, weights, images) for each, _ in outputs])
+
+
+def least_loss(losses: np.ndarray) -> tuple[float, float]:
+    """The penalty and the scale."""
+    penalty, scale = np.unravel_index(losses.argmin(), losses.shape)
+    return float(PENALTIES[penalty]), float(SCALES[scale])
 
 
 def losses_by_scale(outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray, images: float) -> np.ndarray:

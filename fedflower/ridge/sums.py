@@ -6,7 +6,7 @@ so a feature's length cannot change its class, and the stock model, which does n
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Self
 
 import numpy as np
@@ -24,6 +24,11 @@ def at_unit_length(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows in float64, and their former lengths."""
     lengths = np.linalg.norm(rows := features.astype(np.float64), axis=1)
     return rows / np.where(lengths > 0, lengths, 1)[:, None], lengths
+
+
+def balancing_weights(counts: np.ndarray) -> np.ndarray:
+    """They give every class the same total, and the images a mean weight of 1."""
+    return counts.sum() / max(1, np.count_nonzero(counts)) / np.maximum(counts, 1)
 
 
 def sums_bytes(width: int, classes: int) -> int:
@@ -72,6 +77,9 @@ class Sums:
         """A is symmetric, so half of it travels. The arrays of several clients can be added."""
         gram, targets = self.gram[np.triu_indices(len(self.gram))], np.ascontiguousarray(self.targets)
         return {"gram": gram, "targets": targets, "mass": self.mass, "length": np.array([self.length])}
+
+    def without(self, part: Self) -> Self:
+        return type(self)(*(mine - theirs for mine, theirs in zip(astuple(self), astuple(part), strict=True)))
 
     def noised(self, noise_multiplier: float) -> Self:
         """One release of the Gaussian mechanism, for weights of 1. Nothing is told of counts or lengths.

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +11,14 @@ from fedflower.base.text import counted
 from fedflower.protocol.events import note
 from fedflower.protocol.ridge import CALIBRATION, COUNTS, FEWEST_TO_HIDE_ONE, GIVEN, SUMS, WITHHELD
 from fedflower.ridge.novelty import Novelty, threshold_from
-from fedflower.ridge.solving import PENALTIES, SCALES, Solver
-from fedflower.ridge.sums import Sums, largest_noise_eigenvalue
+from fedflower.ridge.solving import SCALES, Solver, least_loss
+from fedflower.ridge.sums import Sums, balancing_weights, largest_noise_eigenvalue
 from fedflower.runs.novelty_file import write_novelty
 from fedflower.server.hosted_fleet import HostedFleet
+from fedflower.server.totals import Total
 from fedflower.strategies import Model, RoundStrategy, from_record, to_record
 from fedflower.strategies.result import Replies
+from fedflower.training.ridge_head import with_head
 
 _USUAL_MARGIN = 4.0  # between the logit of an image's class and the others
 
@@ -34,7 +35,7 @@ class HeadStart:
         if self._config.loss == "balanced":
             told, replies = self._total(clients, COUNTS, None)
             clients, counts = replies.answered, told.get("counts", 0 * weights)
-            weights = counts.sum() / max(1, np.count_nonzero(counts)) / np.maximum(counts, 1)
+            weights = balancing_weights(counts)
         arrays, replies = self._total(clients, SUMS, {"class_weights": weights})
         self._tell_what_was_withheld(replies)
         if not arrays or not arrays["targets"].any():
@@ -43,19 +44,19 @@ class HeadStart:
             )
         is_private = self._config.dp_level != "none"
         head = self._private(arrays, replies.answered) if is_private else self._exact(arrays, weights, replies.answered)
-        return self._with_head(head), replies
+        return with_head(self._network, from_record(self._strategy.loop.arrays), head), replies
 
     def _exact(self, arrays: Model, weights: np.ndarray, clients: Sequence[int]) -> np.ndarray:
-        solver = Solver(total := Sums.from_arrays(arrays))
+        solver = Solver(Sums.from_arrays(arrays))
         told = self._total(clients, CALIBRATION, arrays | {"class_weights": weights})[0]
         if not (told and told["losses"].any()):
             raise RunError("No client has helped to calibrate the head. Resume the run when they are back.")
-        penalty, scale = np.unravel_index(told["losses"].argmin(), told["losses"].shape)
-        self._strategy.extra_metrics |= {"ridge_lambda": PENALTIES[penalty], "ridge_scale": SCALES[scale]}
+        penalty, scale = least_loss(told["losses"])
+        self._strategy.extra_metrics |= {"ridge_lambda": penalty, "ridge_scale": scale}
         limit = threshold_from(told["validation_scores"], told["left_out_scores"])
         if self._config.train_only == "head" and limit is not None:
             write_novelty(self._folder, Novelty.of(solver, limit))
-        return solver.head(PENALTIES[penalty]) * SCALES[scale] * total.mass.sum() / total.length
+        return solver.calibrated_head(told["losses"])
 
     def _private(self, arrays: Model, clients: Sequence[int]) -> np.ndarray:
         """Nothing may be learnt from left-out training images, so lambda follows from the noise."""
@@ -77,27 +78,9 @@ class HeadStart:
 
     def _total(self, clients: Sequence[int], question: str, given: Model | None) -> tuple[Model, Replies]:
         """The answers' arrays, added in the order of the clients. Only a question with `given` needs the model."""
-        total: Model = {}
-
-        def add(client: int, answer: dict[str, Any]) -> None:
-            arrays = {name: value for name, value in answer.items() if isinstance(value, np.ndarray)}
-            if total and {name: a.shape for name, a in arrays.items()} != {name: a.shape for name, a in total.items()}:
-                raise RunError(f"The sums of {self._fleet.describe([client])} have another shape than the others'.")
-            total.update({name: total.get(name, 0) + array for name, array in arrays.items()})
-
+        total = Total(self._fleet)
         records = {GIVEN: to_record(given)} if given else None
-        return total, self._strategy.loop.ask_before_training(clients, question, records, add)
-
-    def _with_head(self, head: np.ndarray) -> Model:
-        model, network, layers = from_record(self._strategy.loop.arrays), self._network, self._network.linear_head
-        assert layers is not None
-        network.load(model)
-        parts = torch.from_numpy(head.T * len(layers.names)).split(list(layers.widths), 1)
-        for name, part in zip(layers.names, parts, strict=True):
-            weight = network.tensors[f"{name}.weight"].detach()
-            weight.copy_(part.reshape(weight.shape))
-            network.tensors.get(f"{name}.bias", weight[:0]).detach().zero_()
-        return model | {"weights": network.arrays()["weights"].copy()}
+        return total.arrays, self._strategy.loop.ask_before_training(clients, question, records, total.add)
 
     @torch.no_grad()
     def _feature_length(self) -> float:

@@ -1,0 +1,1 @@
+"""What is wrong or odd in the sites' images: copies, doubtful labels, and sites that lie apart."""
