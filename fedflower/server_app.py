@@ -41,6 +41,11 @@ def _requests(grid: Grid, context: Context) -> Iterator[Mapping[str, Any]]:
 
 def _attempt(grid: Grid, settings: Mapping[str, Any]) -> RunEnded:
     try:
+        if settings.get("survey"):
+            from fedflower.server.survey.serving import serve_survey
+
+            return serve_survey(grid, settings)
+
         from fedflower.server.run import run_on_grid
 
         return RunEnded(summary=run_on_grid(grid, settings))

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -63,8 +62,6 @@ class Audit(BaseModel):
     """They repeat a picture that is trained on."""
     duplicates: list[list[str]] = []
     suspect_labels: list[Suspect] = []
-    absent: dict[str, str] = {}
-    """Why each site that is missing did not answer."""
 
 
 @dataclass(frozen=True)
@@ -78,11 +75,6 @@ class Examined:
     is_test: np.ndarray
     suggested: np.ndarray
     doubt: np.ndarray
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in vars(parts[0])}
-        return cls(**arrays | {"files": arrays["files"].tolist()})
 
     def counts(self, site: int, classes: int, copies: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         """All that leaves a device of this."""
@@ -105,10 +97,13 @@ class Examined:
         return [SharedPictures(sites=(names[a], names[b]), pictures=count) for (a, b), count in pairs.most_common()]
 
     def duplicates(self, copies: Sequence[np.ndarray]) -> list[list[str]]:
-        return [[self.files[at] for at in each] for each in copies]
+        """A file that was dealt to several clients is no copy of itself."""
+        distinct = (list(dict.fromkeys(self.files[at] for at in each)) for each in copies)
+        return [files for files in distinct if len(files) > 1]
 
     def suspects(self, names: Sequence[str], classes: Sequence[str]) -> list[Suspect]:
-        order = np.argsort(-self.doubt, kind="stable")
+        once = np.sort(np.unique(np.array(self.files, dtype=object), return_index=True)[1])
+        order = once[np.argsort(-self.doubt[once], kind="stable")]
         return [
             Suspect(
                 file=self.files[at],

@@ -37,7 +37,7 @@ def run_one(
         settings = Config.parse(settings)
     with Display(["run"], quiet) as display:
         if superlink:
-            _run_remotely(settings, nodes, superlink, display)
+            run_remotely(settings, nodes, superlink, display)
         else:
             _run_locally(settings, nodes, display)
     (outcome,) = display.outcomes
@@ -109,7 +109,7 @@ def _run_locally(settings: Config | Settings, nodes: int | None, display: Displa
         raise
 
 
-def _run_remotely(settings: Config | Settings, nodes: int | None, name: str, display: Display) -> None:
+def run_remotely(settings: Config | Settings, nodes: int | None, name: str, display: Display) -> None:
     if isinstance(settings, Config):
         from fedflower.experiment.graphs import topology_of, with_embedded_topology
 

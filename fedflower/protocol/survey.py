@@ -8,10 +8,11 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+PREFIX = "survey:"
 FACTS, FILLER, COMPARE = "survey:facts", "survey:filler", "survey:compare"
 EXAMINE, TOKENS, BLIND = "survey:examine", "survey:tokens", "survey:blind"
 REQUEST, HELD_OUT, FEDERATED, UNSEEN = "request", "held-out", "federated", "unseen"
-"""The records that go with a question."""
+"""The request goes with a question in its config, and the others as records."""
 MOST_FILLER_BYTES = 32 * 2**20
 
 
@@ -58,6 +59,7 @@ class RunRecords(BaseModel):
 
 class SiteFacts(BaseModel):
     name: str
+    fingerprint: str
     training_images: list[int]
     """By class."""
     held_out_images: int

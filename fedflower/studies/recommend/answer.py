@@ -1,242 +1,222 @@
-"""What the confirming runs show, as numbers and in plain sentences."""
+"""What the confirming runs and the sites show, as numbers and in plain sentences."""
 
-import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from fedflower.audit.findings import Audit
 from fedflower.base.machine import in_bytes, in_time
-from fedflower.base.text import counted, printable
+from fedflower.base.text import counted, first_few, printable
+from fedflower.clock.rounds import bottleneck_of
+from fedflower.config import Scalar
 from fedflower.privacy.wording import rounded_up
-from fedflower.report.breakdown import site_scores
-from fedflower.report.groups import Group, bucket, group_runs
+from fedflower.report.audit_summary import audit_sentences, site_name
 from fedflower.report.recommendation import Outcome, SiteGain
-from fedflower.report.spread import Spread
-from fedflower.report.timing import bottleneck, is_timed
-from fedflower.report.warnings import listed
-from fedflower.studies.recommend.question import Candidate, Question
-from fedflower.studies.recommend.trials import Result
-from fedflower.theory import best_participation
-
-FLOWER_SECONDS = "about 5 s"
-"""What Flower itself adds to a round on devices. docs/recommend.md has the measurement."""
+from fedflower.studies.recommend import site_table
+from fedflower.studies.recommend.confirming import Confirmed
+from fedflower.studies.recommend.devices import FLOWER_SECONDS
+from fedflower.studies.recommend.family import Candidate
+from fedflower.studies.recommend.intervals import effective_images, score_interval
+from fedflower.studies.recommend.question import Question
 
 
-@dataclass(frozen=True)
-class Confirmed:
-    """One candidate, over the seeds."""
-
-    results: Sequence[Result]
-
-    @property
-    def candidate(self) -> Candidate:
-        return self.results[0].candidate
-
-    @cached_property
-    def group(self) -> Group:
-        return group_runs([result.run for result in self.results])[0]
-
-    @property
-    def validation_score(self) -> float:
-        return statistics.fmean(result.score or 0 for result in self.results)
-
-    def spread(self, metric: str) -> Spread:
-        spread = self.group.score(metric)
-        assert spread is not None
-        return spread
-
-    def outcome(self, metric: str) -> Outcome:
-        group, spread = self.group, self.spread(metric)
-        return Outcome(
-            name=self.candidate.name,
-            score=spread.mean,
-            scores=list(spread.values),
-            settings=plan_of(self.candidate),
-            validation_score=abs(self.validation_score),
-            rounds=self.candidate.rounds,
-            simulated_seconds=group.total("simulated_seconds") if is_timed(group) else None,
-            bytes_total=group.total("bytes_total"),
-            bottleneck=bottleneck(group.runs)[0] or None,
-        )
-
-
-def plan_of(candidate: Candidate) -> dict[str, bool | int | float | str]:
+def plan_of(candidate: Candidate) -> dict[str, Scalar]:
     """The keys that make it what it is, with those that were searched even where they are at their defaults."""
     config = candidate.config
-    searched = ("strategy", "fraction-train", "topology", "weighting", "compression", "local-epochs", "learning-rate")
-    kept = {*config.changes(), *searched, "num-server-rounds"} - {*config.unread_keys(), "output-dir"}
+    searched = ("model", "strategy", "fraction-train", "topology", "weighting", "compression", "local-epochs")
+    kept = {*config.changes(), *searched, "learning-rate", "num-server-rounds"} - {*config.unread_keys(), "output-dir"}
     return {key: value for key, value in config.to_dict().items() if key in kept}
 
 
 @dataclass(frozen=True)
 class Answer:
     question: Question
-    best: Confirmed
-    runner_up: Confirmed | None
-    alone: Confirmed
-    pooled: Confirmed
-    tried: Sequence[Result]
+    finalists: Sequence[Confirmed]
+    pooled: Confirmed | None
+    comparisons: site_table.BySeed
+    audit: Audit
+    notes: Sequence[str]
+
+    @property
+    def best(self) -> Confirmed:
+        return self.finalists[0]
 
     @property
     def metric(self) -> str:
-        chosen = str(self.question.given.get("select-by"))
-        return {"accuracy": "test_accuracy", "balanced-accuracy": "balanced_accuracy"}.get(
-            chosen, self.best.group.metric
-        )
+        return "balanced_accuracy" if self.question.is_balanced else "accuracy"
 
     @property
     def majority(self) -> float:
-        return self.best.group.test_scores[0].tally.majority(self.metric)
-
-    @property
-    def has_learned(self) -> bool:
-        return self._score.low > self.majority + self._test_error
-
-    @property
-    def pays(self) -> bool:
-        return self.has_learned and self._score.low > self.alone.spread(self.metric).high
+        return self.best.tallies[0].majority(self.metric)
 
     @cached_property
     def sites(self) -> list[SiteGain]:
-        together, apart = (site_scores(each.group, self.metric) for each in (self.best, self.alone))
-        name = self.best.group.runs[0].client_name
-        images = {client: score.images for client, score in self.best.group.test_scores[0].sites.items()}
-        return [
-            SiteGain(site=name(c), federated=together[c].mean, alone=apart[c].mean, test_images=images.get(c, 0))
-            for c in together
-            if c in apart
-        ]
+        return site_table.site_rows(self.comparisons)
+
+    @cached_property
+    def mean(self) -> SiteGain:
+        return site_table.mean_row(self.comparisons)
+
+    @cached_property
+    def pays(self) -> site_table.Pays:
+        """The table decides. Two things that it does not show can only take a yes or a no back to unclear."""
+        found = site_table.pays(self.sites, self.mean)
+        is_open = not self._has_learned if found == "yes" else bool(self._never_tested_on)
+        return "unclear" if is_open else found
+
+    def outcome(self, confirmed: Confirmed) -> Outcome:
+        scores, rounds = [getattr(tally, self.metric) for tally in confirmed.tallies], self._timed(confirmed)
+        images = effective_images(confirmed.tallies[0].support.values(), self.question.is_balanced)
+        scored = [site for site in self.comparisons[0] if site.test_images]
+        images /= statistics.fmean([s.clustering for s in scored], [s.test_images for s in scored]) if scored else 1
+        return Outcome(
+            name=confirmed.candidate.name,
+            score=statistics.fmean(scores),
+            interval=score_interval(statistics.fmean(scores), images),
+            scores=scores,
+            settings=plan_of(confirmed.candidate),
+            validation_score=abs(confirmed.validation_score),
+            rounds=confirmed.candidate.rounds,
+            simulated_seconds=sum(fields["simulated_seconds"] for fields in rounds) if rounds else None,
+            bytes_total=statistics.fmean(result.total("bytes_total") for result in confirmed.results),
+            bottleneck=self._bottleneck(confirmed)[0] or None,
+        )
+
+    def baselines(self) -> dict[str, Outcome]:
+        found = {"majority": Outcome(name="Always the commonest class", score=self.majority)}
+        if self.mean.alone is not None:
+            seeds = [site_table.mean_row([sites]).alone or 0 for sites in self.comparisons]
+            found["alone"] = Outcome(name="Each site alone, on its own test images", score=self.mean.alone, scores=seeds)
+        return found | ({"pooled": self.outcome(self.pooled)} if self.pooled else {})
 
     def sentences(self) -> list[str]:
-        parts = (self._what_to_run, self._how_surely, self._how_long, self._against_alone, self._against_pooling)
-        return [" ".join(part()) for part in (*parts, self._theory, self._what_to_do)]
+        """The first is the headline, after which the table stands."""
+        parts = [self._headline(), self._why(), self._new_site(), self._how_surely(), self._how_long()]
+        parts += [iter(audit_sentences(self.audit)), iter(self.notes), self._what_to_do()]
+        return [text for part in parts if (text := " ".join(part))]
+
+    @cached_property
+    def _outcome(self) -> Outcome:
+        return self.outcome(self.best)
 
     @property
-    def _score(self) -> Spread:
-        return self.best.spread(self.metric)
+    def _has_learned(self) -> bool:
+        return bool(self._outcome.interval and self._outcome.interval[0] > self.majority)
 
-    @property
-    def _test_error(self) -> float:
-        """Half the width of a 95% interval, from the number of test images alone. Each share is pulled to a half."""
-        tally = self.best.group.test_scores[0].tally
-        shares = [(tally.recalls[label], images) for label, images in tally.support.items()]
-        shares = shares if self.metric == "balanced_accuracy" else [(tally.accuracy, tally.images)]
-        pulled = [((share * images + 1) / (images + 2), images + 2) for share, images in shares]
-        return 1.96 * math.sqrt(sum(share * (1 - share) / images for share, images in pulled)) / len(shares)
+    @cached_property
+    def _never_tested_on(self) -> list[str]:
+        """The sites that lack a class which the others have. Their own photos cannot show what they gain by it."""
+        learnt = {name for site in self.audit.sites for name, count in site.training_images.items() if count}
+        pairs = zip(self.audit.sites, self.sites, strict=True)
+        return [s.name for s, row in pairs if row.has_own_test_images and not all(s.images[name] for name in learnt)]
 
-    def _what_to_run(self) -> Iterator[str]:
-        plan = f"{printable(self.best.candidate.name)}, for {counted(self.best.candidate.rounds, 'round')}."
-        if not self.has_learned:
-            yield f"Nothing learned: no plan clearly beats always guessing the commonest class. The best was {plan}"
-        elif self.pays:
-            yield f"Run {plan}"
+    def _headline(self) -> Iterator[str]:
+        yield {
+            "yes": "Yes, federating pays.",
+            "no": "No, federating does not pay here.",
+            "unclear": "Unclear whether federating pays.",
+        }[self.pays]
+        outcome, kind = self._outcome, self.metric.replace("_", " ")
+        low, high = outcome.interval or (0, 1)
+        name = printable(self.best.candidate.config.model) + " with a ridge head" * self.best.candidate.config.is_ridge
+        yield f"The best federated model is {name}, at {outcome.score:.1%} {kind} (95% interval {low:.1%} to {high:.1%})."
+
+    def _why(self) -> Iterator[str]:
+        mean = self.mean
+        if not self._has_learned:
+            yield f"Nothing has clearly learned, since always guessing the commonest class scores {self.majority:.1%}."
+        if mean.gain is None or mean.gain_interval is None:
+            yield "No site has test images on which to compare it with training alone."
+            return
+        low, high = (100 * bound for bound in mean.gain_interval)
+        images = "its own test images" if mean.has_own_test_images else "the test images, which cover all classes"
+        yield (
+            f"On {images}, a site {'loses' if mean.gain < 0 else 'gains'} {100 * abs(mean.gain):.1f} points on average "
+            f"against training alone (95% interval of the gain {low:+.1f} to {high:+.1f})."
+        )
+        gaining = [site_name(row.site) for row in self.sites if row.clearly_gains]
+        losing = [site_name(row.site) for row in self.sites if row.gain_interval and row.gain_interval[1] < 0]
+        if len(gaining) == len(self.sites):
+            yield "Every site clearly gains."
         else:
-            is_behind = self._score.high < self.alone.spread(self.metric).low
-            how = "better" if is_behind else "about as well"
-            yield f"Federating does not pay here, since the sites do {how} alone. The best federated plan is {plan}"
+            yield f"The gain is clear at {first_few(gaining)}." if gaining else "No single site clearly gains."
+        yield from [f"Training alone is clearly better at {first_few(losing)}."] * bool(losing)
+        if self.pays == "unclear" and low > 0 and self._has_learned:
+            yield "But more sites lose than gain."
+        if lacking := self._never_tested_on:
+            yield (
+                f"Some classes do not occur at {first_few(map(site_name, lacking))}, so those rows leave them out. Alone, "
+                "a site would get every photo of such a class wrong. If it will meet them, it needs the federated model."
+            )
+
+    def _new_site(self) -> Iterator[str]:
+        unseen = [row.unseen for row in self.sites if row.unseen is not None]
+        if unseen and not self.mean.has_own_test_images:
+            yield f"Without a site's images, the model scores {min(unseen):.1%} to {max(unseen):.1%}."
+        elif unseen:
+            yield (
+                f"A new site can expect {min(unseen):.1%} to {max(unseen):.1%}, if it differs from the others as these "
+                "sites do. That is what each scores under a model that never saw it."
+            )
+        elif self.best.candidate.config.dp_level != "none":
+            yield "A private plan is not run again without each site, so there is no score for a new one."
 
     def _how_surely(self) -> Iterator[str]:
-        score, balanced = self._score, self.metric == "balanced_accuracy"
-        yield f"It scores {score.mean:.1%} {'balanced ' * balanced}accuracy on the test images, which chose nothing."
-        if self.best.group.metric == "balanced_accuracy" and balanced:
-            plain = self.best.spread("test_accuracy").mean
-            yield f"The classes are imbalanced, so that is the mean recall; plain accuracy is {plain:.1%}."
-        if len(score.values) > 1:
-            yield f"Its {len(score.values)} seeds range from {score.low:.1%} to {score.high:.1%}."
-        else:
-            yield "That is one seed, so chance is not ruled out in what follows."
-        yield f"Other test images could move it by {_points(self._test_error)}."
-        yield f"Always guessing the commonest class scores {self.majority:.1%}."
-        if self.runner_up:
-            second = self.runner_up.spread(self.metric)
-            doubt = ", so the two cannot be told apart" if second.overlaps(score) else ""
-            name = printable(self.runner_up.candidate.name)
-            yield f"The runner-up by validation ({name}) scores {second.mean:.1%}{doubt}."
-        if privacy := self.best.group.runs[0].info.get("privacy"):
+        outcome, config = self._outcome, self.best.candidate.config
+        if not config.is_ridge:
+            yield f"The plan is {printable(outcome.name)}, for {counted(self.best.candidate.rounds, 'round')}."
+        yield f"Its score is on all {self.best.tallies[0].images:,} test images together, which chose nothing."
+        if len(outcome.scores) > 1:
+            yield f"Its {len(outcome.scores)} seeds range from {min(outcome.scores):.1%} to {max(outcome.scores):.1%}."
+        elif not config.is_ridge:
+            yield "That is one seed, and the intervals leave out the luck of training."
+        for second in map(self.outcome, self.finalists[1:]):
+            yield f"The runner-up by validation ({printable(second.name)}) scores {second.score:.1%}."
+        if self.pooled is self.best:
+            yield "Pooling all images in one place would give the same head."
+        elif self.pooled:
+            yield f"Pooling all images in one place scores {self.outcome(self.pooled).score:.1%}."
+        if privacy := self.best.results[0].run.info.get("privacy"):
             yield f"Each run spends epsilon {rounded_up(privacy['epsilon'])}, which does not cover this search."
 
     def _how_long(self) -> Iterator[str]:
-        question, group = self.question, self.best.group
-        traffic = in_bytes(group.total("bytes_total"))
-        if not is_timed(group):
-            yield f"It moves {traffic}. No links were given, so near ties were ranked by bytes and rounds, not by time."
+        question, outcome, candidate = self.question, self._outcome, self.best.candidate
+        traffic = in_bytes(outcome.bytes_total or 0)
+        if outcome.simulated_seconds is None:
+            yield f"It moves {traffic}. No links were given, so its time on a fleet is not known."
         else:
+            links = "your links" if candidate.config.links else "the links as they were measured"
             limit = f", of the {in_time(3600 * question.hours)} allowed" if question.hours else ""
-            yield f"On your links it takes {in_time(group.total('simulated_seconds'))}{limit}, and moves {traffic}."
-            yield f"The bottleneck is {bottleneck(group.runs)[1]}."
-            if direct := group.total("simulated_seconds_direct"):
+            fetching = " That includes each site's download of the backbone." * (candidate.config.train_only != "all")
+            yield f"On {links} it takes {in_time(outcome.simulated_seconds)}{limit}, and moves {traffic}.{fetching}"
+            yield from [f"The bottleneck is {cause}."] * bool(cause := self._bottleneck(self.best)[1])
+            if direct := sum(fields.get("simulated_seconds_direct", 0) for fields in self._timed(self.best)):
                 yield f"With direct links between neighbours it would take {in_time(direct)}."
-            if not question.config.round_overhead:
-                yield f"Flower's own work adds {FLOWER_SECONDS} a round, which --set round-overhead takes into account."
-            links = question.experiment.inputs.links()
-            yield from links.notes if links else ()
-        late = [run for run in group.runs if (run.best_round or 0) > 0.75 * self.best.candidate.rounds]
-        if 2 * len(late) > len(group.runs):
-            limit = "--hours" if self.best.candidate.is_cut_by_time else "--passes"
+            if not candidate.config.round_overhead:
+                yield f"Flower adds about {FLOWER_SECONDS:g} s a round, which --set round-overhead takes into account."
+            table = self.best.family.experiment.inputs.links()
+            yield from table.notes if table and candidate.config.links else ()
+        late = [each for each in self.best.results if (each.run.best_round or 0) > 0.75 * candidate.rounds]
+        if 2 * len(late) > len(self.best.results) and not candidate.config.is_ridge:
+            limit = "--hours" if candidate.is_cut_by_time else "--passes"
             yield f"It was still improving at the end, so more {limit} may score higher."
 
-    def _against_alone(self) -> Iterator[str]:
-        alone = self.alone.spread(self.metric).mean
-        side = "behind" if alone <= self._score.mean else "ahead"
-        gap = _points(self._score.mean - alone)
-        yield f"Training alone, a site's model scores {alone:.1%} on average, {gap} {side}."
-        gaining = [_site_name(site) for site in self.sites if site.federated > site.alone]
-        others = [_site_name(site) for site in self.sites if site.federated <= site.alone]
-        if self.sites:
-            names = f": {listed(gaining)}" if gaining and others else ""
-            share = f"{len(gaining)} of {len(self.sites)}"
-            yield f"Judged on their own mix of classes, {share} sites gain by federating{names}."
-        if gaining and others:
-            yield f"These do not: {listed(others)}."
-
-    def _against_pooling(self) -> Iterator[str]:
-        pooled = self.pooled.spread(self.metric)
-        side = "ahead" if pooled.mean >= self._score.mean else "behind"
-        doubt = ", though the seeds overlap" if pooled.overlaps(self._score) else ""
-        gap = _points(pooled.mean - self._score.mean)
-        yield f"Pooling all images in one place scores {pooled.mean:.1%}, {gap} {side}{doubt}."
-        if side == "behind":
-            yield "Only its learning rate was tuned, so that is not the most that pooling can do."
-        if self.best.candidate.is_cut_by_time:
-            yield "Neither baseline was held to the hours."
-
-    def _theory(self) -> Iterator[str]:
-        clients = self.question.config.num_clients
-        yield (
-            f"The stability theory of the papers favours FedAvg over gossip, with about "
-            f"{best_participation(clients):.0f} of {clients} sites a round. That is a scaling law, which knows nothing "
-            "of links."
-        )
-        best_by_mode: dict[str, float] = {}
-        for result in max(bucket(self.tried, _apart_from_the_mode), key=len):
-            traits = result.candidate.config.traits
-            count = int(result.candidate.config.deciding_settings().get("clients-per-round", 0))
-            mode = "gossip" if traits.uses_graph else f"{counted(count, 'site')} a round" if count else traits.label
-            if result.score is not None and result.metric != "loss":
-                best_by_mode[mode] = max(result.score, best_by_mode.get(mode, 0))
-        if len(best_by_mode) > 1:
-            scores = ", ".join(f"{score:.1%} with {mode}" for mode, score in best_by_mode.items())
-            yield f"In short trials that differed only in that, the validation scores were {scores}."
-
     def _what_to_do(self) -> Iterator[str]:
-        if not self.has_learned:
+        if not self._has_learned:
             yield "Try more --passes or --hours, another model, or more images, and check the labels."
-        yield "This command deploys best.toml on your fleet, once that is set up:"
+        elif self.pays == "no":
+            yield "Let each site train this model on its own folder, which needs no fleet."
+        elif self.pays == "unclear":
+            yield "Federate if one model must serve all sites, or new ones. Otherwise a site may as well train alone."
 
+    def _timed(self, confirmed: Confirmed) -> Sequence[Mapping[str, Any]]:
+        """A fleet's own runs have no clock, and may find the backbone already on the devices."""
+        lines = [line for line in confirmed.results[0].run.metrics if "simulated_seconds" in line]
+        return lines or confirmed.candidate.timed_rounds
 
-def _apart_from_the_mode(result: Result) -> tuple[object, ...]:
-    config = result.candidate.config
-    return config.learning_rate, config.local_epochs, config.local_steps, config.compression
-
-
-def _site_name(gain: SiteGain) -> str:
-    return (
-        "client " * gain.site.isdecimal()
-        + printable(gain.site)
-        + (f" ({counted(gain.test_images, 'test image')})" if gain.test_images else "")
-    )
-
-
-def _points(difference: float) -> str:
-    return f"{100 * abs(difference):.1f} points"
+    def _bottleneck(self, confirmed: Confirmed) -> tuple[str, str]:
+        rounds = [fields for fields in self._timed(confirmed) if fields.get("slowest_client") is not None]
+        named = [(fields, self.sites[fields["slowest_client"]].site) for fields in rounds]
+        return bottleneck_of(named, confirmed.candidate.config.traits)

@@ -3,224 +3,186 @@
 import json
 import re
 import shlex
-import sys
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
+from fedflower.audit.findings import AUDIT_FILE
 from fedflower.base.errors import InputError, RunError
-from fedflower.base.machine import in_time
-from fedflower.base.text import counted, printable
-from fedflower.experiment import planning
-from fedflower.experiment.inputs import Inputs
-from fedflower.launch.session import Session
+from fedflower.base.text import counted
+from fedflower.config import DEVICE_DATA, OPERATIONAL_KEYS, Config
 from fedflower.report import write_report
-from fedflower.report.recommendation import PARTS, QUESTION_FILE, RECOMMENDATION_FILE, Outcome, Recommendation, Trial
+from fedflower.report.answer_page import PAGE_FILE, answer_page
+from fedflower.report.recommendation import QUESTION_FILE, RECOMMENDATION_FILE, RUNS_FOLDER, SEARCH_FOLDER, Recommendation, Trial
 from fedflower.runs.atomic import json_bytes, write_json
-from fedflower.runs.folder import LOG_FILE, locked
+from fedflower.runs.folder import locked
 from fedflower.runs.outputs import write_outputs
+from fedflower.runs.plugin_hashes import plugin_hashes
 from fedflower.runs.reader import STUDY_FILE, read_json
-from fedflower.strategies import Alone, Pooled
-from fedflower.studies.recommend.answer import Answer, Confirmed, plan_of
-from fedflower.studies.recommend.question import Candidate, Question
-from fedflower.studies.recommend.search import EXTENDED, FINALISTS, Search, best_of, rounded, starting_point
-from fedflower.studies.recommend.trials import Result, Trials, has_diverged
+from fedflower.strategies import FedAvg
+from fedflower.studies.recommend.answer import Answer, plan_of
+from fedflower.studies.recommend.auditing import audit_json, audit_with
+from fedflower.studies.recommend.choosing import Choice, Chooser
+from fedflower.studies.recommend.confirming import Confirmation
+from fedflower.studies.recommend.devices import Devices
+from fedflower.studies.recommend.hosts import Host
+from fedflower.studies.recommend.question import Question
+from fedflower.studies.recommend.theory import theory_sentences
+from fedflower.studies.recommend.trials import Result
 
-_SECONDS_PER_RUN, _SECONDS_TO_START = 1.0, 20.0
-_BASELINE_RATES = (1.0, 1 / 3, 3.0)
+_BEST_FILE = "best.toml"
 
 
-def recommend(
-    question: Question, folder: Path, nodes: int | None = None, dry_run: bool = False
-) -> Recommendation | None:
-    _check_folder(question, folder)
-    placement = _announce(question, folder)
-    if dry_run:
-        return None
-    with Session(placement, question.config.threads, nodes, folder / LOG_FILE) as session:
+def recommend(question: Question, host: Host, dry_run: bool = False) -> Recommendation | None:
+    folder, identity = host.folder, _identity(question)
+    _check_folder(folder, identity)
+    try:
         try:
-            return recommend_in(session, question, folder)
-        except (KeyboardInterrupt, RunError) as error:
-            error.add_note("The same command goes on from here.")
-            raise
+            chooser = Chooser(question, host)
+        finally:
+            # Even the forecast needs the devices' answers, which are kept.
+            if (folder / SEARCH_FOLDER).exists() and not (folder / QUESTION_FILE).exists():
+                write_json(folder / QUESTION_FILE, identity, indent=2)
+        _check_folder(folder, identity := identity | _identity_of_the_sites(chooser))
+        _announce(chooser)
+        if dry_run:
+            return None
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder):
+            write_json(folder / QUESTION_FILE, identity, indent=2)
+            return _answer(question, host, chooser)
+    except (KeyboardInterrupt, RunError) as error:
+        error.add_note("The same command goes on from here.")
+        raise
 
 
-def recommend_in(session: Session, question: Question, folder: Path, quiet: bool = False) -> Recommendation:
-    say = (lambda text: None) if quiet else _say
-    folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder):
-        write_json(folder / QUESTION_FILE, question.identity(), indent=2)
-        trials = Trials(session, folder, quiet)
-        search = Search(question, trials, say)
-        finalists = [result.candidate for result in search.finalists()]
-        named = {f"finalist-{place}": candidate for place, candidate in enumerate(finalists, start=1)}
-        tuning = [_baseline_trials(question, trials, kind, finalists[0], say) for kind in (Alone, Pooled)]
-        named |= {each[0].candidate.config.strategy: _best_or_gentlest(each).candidate for each in tuning}
-        confirmed = {name: _confirm(question, trials, name, candidate, say) for name, candidate in named.items()}
-        answer = _answer(question, confirmed, search)
-        _name_the_runs(folder, confirmed, answer)
+def _answer(question: Question, host: Host, chooser: Chooser) -> Recommendation:
+    choice, folder = chooser.choose(), host.folder
+    confirmation = Confirmation(question, host, choice)
+    finalists = confirmation.finalists()
+    best = finalists[0]
+    pooled, comparisons = confirmation.pooled(best), confirmation.comparisons(best)
+    answer = Answer(question, finalists, pooled, comparisons, audit_with(choice.backbone or best.family), chooser.notes)
 
-        best_file = folder / "best.toml"
-        searched = [*(search.full.get(each.candidate.name, each) for each in search.early.values())]
-        confirming = [result for each in confirmed.values() for result in each.results]
-        recommendation = Recommendation(
-            metric=answer.metric.removeprefix("test_"),
-            best=answer.best.outcome(answer.metric),
-            baselines={
-                "majority": Outcome(name="Always the commonest class", score=answer.majority),
-                Alone.name: answer.alone.outcome(answer.metric),
-                Pooled.name: answer.pooled.outcome(answer.metric),
-            },
-            finalists=[each.outcome(answer.metric) for each in (answer.best, answer.runner_up) if each],
-            sites=answer.sites,
-            trials=[_trial(early, search.full.get(early.candidate.name)) for early in search.early.values()],
-            images_trained={
-                stage: int(sum(result.total("images_trained") for result in results))
-                for stage, results in {
-                    "search": searched,
-                    "baselines' search": tuning[0] + tuning[1],
-                    "confirmation": confirming,
-                }.items()
-            },
-            federating_pays=answer.pays,
-            answer=answer.sentences(),
-            command=_deploy_command(question, best_file),
-        )
-        files = {
-            best_file.name: tomli_w.dumps(plan_of(answer.best.candidate)).encode(),
-            RECOMMENDATION_FILE: json_bytes(recommendation.model_dump(), indent=2),
-        }
-        write_outputs(folder, files, (RECOMMENDATION_FILE, b'"federating_pays"'))
-        write_report([folder])
+    parts = {"Pooled": pooled, **dict(zip(("Recommended", "Runner-up"), finalists, strict=False))}
+    names = {result.run.path.name: part for part, each in parts.items() if each for result in each.results}
+    study = {"title": "The runs behind the recommendation", "runs": list(names), "failures": {}, "names": names}
+    write_json(folder / RUNS_FOLDER / STUDY_FILE, study, indent=2)
+    confirming = {result.run.path: result for each in parts.values() if each for result in each.results}
+    stages = {
+        "search": [full or early for early, full in choice.tried],
+        "baselines": confirmation.further_trials,
+        "confirmation": list(confirming.values()),
+    }
+    recommendation = Recommendation(
+        pays=answer.pays,
+        metric=answer.metric,
+        best=answer.outcome(best),
+        baselines=answer.baselines(),
+        finalists=list(map(answer.outcome, finalists)),
+        sites=answer.sites,
+        mean_of_sites=answer.mean,
+        trials=_trials(choice),
+        images_trained={name: int(sum(each.total("images_trained") for each in runs)) for name, runs in stages.items()},
+        answer=answer.sentences(),
+        theory=theory_sentences([early for early, _ in choice.tried]),
+        trained_model=host.folder_on_the_server(best.results[0].run),
+        command=_deploy_command(question, best.family.experiment.inputs.site_names, folder / _BEST_FILE),
+        alone_command=_alone_command(best.candidate.config, folder / _BEST_FILE),
+    )
+    files = {
+        _BEST_FILE: tomli_w.dumps(plan_of(best.candidate)).encode(),
+        RECOMMENDATION_FILE: json_bytes(recommendation.model_dump(), indent=2),
+        AUDIT_FILE: audit_json(answer.audit),
+        PAGE_FILE: answer_page(recommendation, answer.audit, (choice.backbone or best.family).experiment.inputs.dataset),
+    }
+    if isinstance(host, Devices) and (links := host.measured_links()):
+        files["links.csv"] = links
+    write_outputs(folder, files)
+    write_report([folder / RUNS_FOLDER])
     return recommendation
 
 
-def _check_folder(question: Question, folder: Path) -> None:
+def _identity(question: Question) -> dict[str, Any]:
+    """All that decides the answer, as far as the command line tells."""
+    return {
+        **{key: value for key, value in question.given.items() if key not in OPERATIONAL_KEYS},
+        "the keys that are fixed": sorted(set(question.given) - OPERATIONAL_KEYS),
+        "the code of plug-ins": plugin_hashes(question.config()),
+        **{f"--{name}": getattr(question, name) for name in ("hours", "passes", "seeds", "trials", "superlink")},
+    }
+
+
+def _identity_of_the_sites(chooser: Chooser) -> dict[str, Any]:
+    inputs = chooser.first.experiment.inputs
+    links = inputs.links() if inputs.config.links else None
+    models = [family.config.model for family, _ in chooser.heads]
+    return {**chooser.host.identity(inputs), "the link speeds": links and links.to_json(), "the backbones": models}
+
+
+def _check_folder(folder: Path, identity: dict[str, Any]) -> None:
     if not (folder / QUESTION_FILE).is_file():
         if folder.is_file() or any(folder.glob("[!.]*")):
             raise InputError(f"{folder} is not empty, and holds no recommendation. Choose a new or an empty folder.")
         return
-    before, now = read_json(folder / QUESTION_FILE), json.loads(json.dumps(question.identity()))
-    if changed := [name for name in before | now if before.get(name) != now.get(name)]:
+    before, now = read_json(folder / QUESTION_FILE), json.loads(json.dumps(identity))
+    if "--superlink" not in before:
+        raise InputError(f"{folder} holds the answer of an earlier release. Nothing was changed. Choose another --out.")
+    if changed := [name for name in now if name in before and before[name] != now[name]]:
         raise InputError(
             f"{folder} answers another question: it differs in {', '.join(changed)}. Nothing was changed. "
             "Choose another --out."
         )
 
 
-def _announce(question: Question, folder: Path) -> planning.Placement:
-    """Says what it will cost, if the other candidates are about as long as the first."""
-    experiment = planning.on_its_device(Inputs.load(starting_point(question).config))
-    placement, speed = (
-        planning.place(planning.on_its_device(question.experiment.inputs)),
-        planning.Speed.trial(experiment),
-    )
-    planning.check_disk(experiment, folder)
-    confirming = question.seeds * (FINALISTS + 2)
-    runs = question.trials + EXTENDED + 2 * len(_BASELINE_RATES) + confirming
-    share = 1 / 3 if question.config.dp_level == "none" else 1
-    lengths = question.trials * share + EXTENDED * (1 - share) + FINALISTS * question.seeds
-    one_pass = question.images * speed.seconds_per_trained_image
-    baseline = (question.passes or question.config.num_server_rounds) * one_pass * (1 + 1 / placement.workers)
-    seconds = lengths * speed.run_seconds(experiment, placement) + (question.seeds + len(_BASELINE_RATES)) * baseline
-    config, dataset = question.config, question.experiment.inputs.dataset
-    assert dataset is not None
-    length = f"up to {question.passes:g} passes over them" if question.passes else f"{config.num_server_rounds} rounds"
-    _say(
-        f"{counted(config.num_clients, 'site')} with {question.images:,} training images. A candidate gets {length}"
-        + (f", within {in_time(3600 * question.hours)} on the links." if question.hours else ".")
-    )
-    _say(
-        f"Up to {question.trials} trials, then {FINALISTS} finalists and 2 baselines over "
-        f"{counted(question.seeds, 'seed')}: about {in_time(_SECONDS_TO_START + runs * _SECONDS_PER_RUN + seconds)} on "
-        f"{counted(placement.workers, 'worker')}."
-    )
-    for note in (*dataset.notes, *question.experiment.notes):
-        _say(f"Note: {note}")
-    return placement
+def _announce(chooser: Chooser) -> None:
+    family, say = chooser.first, chooser.host.say
+    if (sites := family.config.num_clients) < 2:
+        raise InputError("There is only one site, and so nobody to federate with. Train it with `fedflower run`.")
+    say(f"{counted(sites, 'site')} with {family.images:,} training images.")
+    dataset = family.experiment.inputs.dataset
+    for note in (*(dataset.notes if dataset else ()), *family.experiment.notes, *chooser.notes):
+        say(f"Note: {note}")
+    say(chooser.forecast())
 
 
-def _baseline_trials(
-    question: Question, trials: Trials, kind: type[Alone | Pooled], leader: Candidate, say: Callable[[str], None]
-) -> list[Result]:
-    """A baseline that only borrowed the winner's learning rate, or chose one from a short trial, would not be fair."""
-    factors = _BASELINE_RATES[:1] if "learning-rate" in question.given else _BASELINE_RATES
-    rates = {
-        leader.config.learning_rate if factor == 1 else rounded(leader.config.learning_rate * factor)
-        for factor in factors
-    }
-    results = []
-    for candidate in (question.baseline(kind, rate) for rate in sorted(rates)):
-        results.append(trials.try_out(candidate, candidate.rounds, f"Baseline: {candidate.name}"))
-        say(f"Baseline: {results[-1]}")
-    return results
-
-
-def _best_or_gentlest(results: list[Result]) -> Result:
-    return best_of(results) if any(result.score is not None for result in results) else results[0]
-
-
-def _confirm(
-    question: Question, trials: Trials, name: str, candidate: Candidate, say: Callable[[str], None]
-) -> Confirmed:
-    results = []
-    for seed in question.confirming_seeds:
-        results.append(trials.confirm(candidate, name, seed, f"Confirming, seed {seed}: {candidate.name}"))
-        say(f"Confirming, seed {seed}: {results[-1]}")
-    return Confirmed(results)
-
-
-def _answer(question: Question, confirmed: dict[str, Confirmed], search: Search) -> Answer:
-    """A finalist that diverges with any seed is no plan to trust."""
-    sound = {name: each for name, each in confirmed.items() if not any(has_diverged(r.run) for r in each.results)}
-    finalists = [each for each in sound.values() if not each.candidate.config.traits.is_baseline]
-    if not finalists or not {Alone.name, Pooled.name} <= sound.keys():
-        broken = "; ".join(each.candidate.name for name, each in confirmed.items() if name not in sound)
-        raise InputError(
-            f"Training diverged with some seeds of: {broken}. Give a lower learning-rate, and another --out."
+def _trials(choice: Choice) -> list[Trial]:
+    def trial(early: Result, full: Result | None) -> Trial:
+        candidate, last = early.candidate, full or early
+        remarks = ["diverged"] if last.score is None else ["stopped early"] * (last.rounds < candidate.rounds)
+        return Trial(
+            name=candidate.name,
+            settings=dict(candidate.changes) or {"model": candidate.config.model, "strategy": candidate.config.strategy},
+            rounds=candidate.rounds,
+            rounds_run=min(last.rounds, len(last.run.metrics)),
+            early_score=None if early is full else early.score and abs(early.score),
+            validation_score=full.score and abs(full.score) if full else None,
+            simulated_seconds=candidate.seconds,
+            bytes_total=last.cost[1],
+            remark=", ".join(remarks + ["held to the hours"] * candidate.is_cut_by_time),
         )
-    means = {each.candidate.name: each.validation_score for each in finalists}
-    chosen = best_of([each.results[0] for each in finalists], lambda result: means[result.candidate.name])
-    best, *others = sorted(finalists, key=lambda each: each.results[0] is not chosen)
-    return Answer(
-        question, best, next(iter(others), None), sound[Alone.name], sound[Pooled.name], [*search.early.values()]
-    )
+
+    return [trial(*pair) for pair in choice.tried]
 
 
-def _name_the_runs(folder: Path, confirmed: dict[str, Confirmed], answer: Answer) -> None:
-    """Store the runs as a study, so that the report labels them by their parts in the answer."""
-    parts = dict(zip(PARTS, (answer.best, answer.runner_up, answer.alone, answer.pooled), strict=True))
-    names = {result.run.path.name: part for part, each in parts.items() if each for result in each.results}
-    runs = [result.run.path.name for each in confirmed.values() for result in each.results]
-    write_json(folder / STUDY_FILE, {"title": "Recommendation", "runs": runs, "failures": {}, "names": names}, indent=2)
-
-
-def _trial(early: Result, full: Result | None) -> Trial:
-    candidate, last = early.candidate, full or early
-    remarks = ["diverged"] if last.score is None else ["stopped early"] * (last.rounds < candidate.rounds)
-    return Trial(
-        name=candidate.name,
-        settings=dict(candidate.changes),
-        rounds=candidate.rounds,
-        rounds_run=min(last.rounds, len(last.run.metrics)),
-        early_score=early.score and abs(early.score),
-        validation_score=full.score and abs(full.score) if full else None,
-        simulated_seconds=candidate.seconds,
-        bytes_total=last.cost[1],
-        remark=", ".join(remarks + ["held to the hours"] * candidate.is_cut_by_time),
-    )
-
-
-def _deploy_command(question: Question, best_file: Path) -> str:
+def _deploy_command(question: Question, names: list[str], best_file: Path) -> str:
     """The links table lies here, and the run will not. Sites whose names suit a device keep them."""
-    names = question.experiment.inputs.site_names
-    settings = ["dataset=devices", *["links="] * bool(question.config.links)]
-    if all(re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII) for name in names):
-        settings.append(f"devices={','.join(names)}")
-    options = [part for setting in settings for part in ("--set", setting)]
-    return shlex.join(["fedflower", "run", str(best_file), "--superlink", "fleet", *options])
+    settings = ["links="] * bool(question.config().links)
+    if not question.superlink:
+        settings.insert(0, f"dataset={DEVICE_DATA}")
+        if all(re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII) for name in names):
+            settings.append(f"devices={','.join(names)}")
+    return _run_command(best_file, settings, "--superlink", question.superlink or "fleet")
 
 
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+def _alone_command(plan: Config, best_file: Path) -> str:
+    settings = ["dataset=FOLDER", "num-clients=1", "partition=iid"]
+    settings += [f"{key}=" for key in ("devices", "links") if getattr(plan, key)]
+    settings += [] if plan.is_ridge else [f"strategy={FedAvg.name}", "compression=none", "aggregator=mean"]
+    return _run_command(best_file, settings)
+
+
+def _run_command(best_file: Path, settings: list[str], *options: str) -> str:
+    changes = [part for setting in settings for part in ("--set", setting)]
+    return shlex.join(["fedflower", "run", str(best_file), *options, *changes])

@@ -8,7 +8,8 @@ from typing import cast
 from fedflower.base.errors import InputError, RunError
 from fedflower.strategies import FedAvg, Gossip
 from fedflower.studies.grid import identity_of
-from fedflower.studies.recommend.question import Candidate, Question, Settings
+from fedflower.studies.recommend.family import Candidate, Family
+from fedflower.studies.recommend.question import Settings
 from fedflower.studies.recommend.trials import Result, Trials
 
 EXTENDED, FINALISTS = 4, 2
@@ -41,14 +42,14 @@ def rounded(rate: float) -> float:
     return float(f"{10 ** (round(4 * math.log10(min(rate, 100))) / 4):.2g}")
 
 
-def starting_point(question: Question) -> Candidate:
+def starting_point(family: Family) -> Candidate:
     """The plainest candidate or, where the hours cut that one short, the plainest that gets about as far as any."""
     sparing: list[Settings] = [{**codec, **mode} for mode in MODES[:3] for codec in _CODECS]
     found, refusals = list[Candidate](), []
-    for changes in [*sparing, *({**each, **_equal_work(question)} for each in sparing)]:
+    for changes in [*sparing, *({**each, **_equal_work(family)} for each in sparing)]:
         for weighting in _WEIGHTINGS:
             try:
-                found.append(question.candidate(question.free({**changes, **weighting})))
+                found.append(family.candidate(family.question.free({**changes, **weighting})))
                 break
             except InputError as refusal:
                 refusals.append(str(refusal).rstrip("."))
@@ -60,10 +61,10 @@ def starting_point(question: Question) -> Candidate:
     return next(candidate for candidate in found if candidate.images >= max(each.images for each in found) / 2)
 
 
-def _equal_work(question: Question) -> Settings:
+def _equal_work(family: Family) -> Settings:
     """Half an epoch of the average site. With equal steps, no large site holds up the round."""
-    steps = round(question.images / question.config.num_clients / question.config.batch_size / 2)
-    return {} if "local-epochs" in question.given else {"local-steps": max(1, steps)}
+    steps = round(family.images / family.config.num_clients / family.config.batch_size / 2)
+    return {} if "local-epochs" in family.question.given else {"local-steps": max(1, steps)}
 
 
 def _varied(ranked: list[Result]) -> list[Result]:
@@ -77,17 +78,18 @@ def _varied(ranked: list[Result]) -> list[Result]:
 
 
 class Search:
-    def __init__(self, question: Question, trials: Trials, say: Callable[[str], None]) -> None:
-        self.question, self.trials, self.say = question, trials, say
+    def __init__(self, family: Family, trials: Trials, most: int, is_late: Callable[[], bool] = lambda: False) -> None:
+        """It tries up to `most` candidates, and no further ones once it `is_late`."""
+        self.family, self.trials, self.most, self._is_late = family, trials, most, is_late
         self.early: dict[str, Result] = {}
         self.full: dict[str, Result] = {}
         self._least_rounds = _LEAST_ROUNDS
 
     def finalists(self) -> list[Result]:
-        start = starting_point(self.question)
+        start = starting_point(self.family)
         self._least_rounds = min(_LEAST_ROUNDS, start.rounds)
         self._try(start.changes)
-        while len(self.early) < self.question.trials:
+        while len(self.early) < self.most:
             tried = len(self.early)
             for axis in self._axes():
                 leader = self._leader()
@@ -96,7 +98,7 @@ class Search:
             if len(self.early) == tried:
                 break
         for early in _varied(self._ranked(list(self.early.values())))[:EXTENDED]:
-            self.full[early.candidate.name] = self._run("Full length", early.candidate, early.candidate.rounds)
+            self.full[early.candidate.name] = self.trials.try_out(early.candidate, early.candidate.rounds, "Full length")
         if not (ranked := self._ranked(list(self.full.values()))):
             raise RunError("Training diverged with every candidate. Give a lower learning-rate with --set.")
         return ranked[:FINALISTS]
@@ -104,13 +106,13 @@ class Search:
     def _axes(self) -> Iterator[Callable[[Settings], Sequence[Settings]]]:
         def rates(factor: float) -> Callable[[Settings], list[Settings]]:
             def around(leader: Settings) -> list[Settings]:
-                rate = cast(float, leader.get("learning-rate", self.question.config.learning_rate))
+                rate = cast(float, leader.get("learning-rate", self.family.config.learning_rate))
                 return [{"learning-rate": rounded(rate * step)} for step in (1 / factor, factor)]
 
             return around
 
         yield rates(3)
-        yield lambda _: [*({**epochs, "local-steps": 0} for epochs in _EPOCHS), _equal_work(self.question)]
+        yield lambda _: [*({**epochs, "local-steps": 0} for epochs in _EPOCHS), _equal_work(self.family)]
         yield lambda _: _CODECS
         yield lambda _: MODES
         yield lambda _: _WEIGHTINGS
@@ -118,14 +120,14 @@ class Search:
 
     def _try(self, changes: Settings) -> None:
         try:
-            candidate = self.question.candidate(self.question.free(changes))
+            candidate = self.family.candidate(self.family.question.free(changes))
         except InputError:  # it does not fit the hours, or the user's other settings
             return
-        if candidate.rounds < self._least_rounds:
+        if candidate.rounds < self._least_rounds or (self.early and self._is_late()):
             return
-        if (identity := identity_of(candidate.config)) not in self.early and len(self.early) < self.question.trials:
-            stage = f"Trial {len(self.early) + 1} of up to {self.question.trials}"
-            self.early[identity] = self._run(stage, candidate, candidate.early_rounds)
+        if (identity := identity_of(candidate.config)) not in self.early and len(self.early) < self.most:
+            stage = f"Trial {len(self.early) + 1} of up to {self.most}"
+            self.early[identity] = self.trials.try_out(candidate, candidate.early_rounds, stage)
 
     def _leader(self) -> Settings:
         """While all have diverged, the one with the lowest learning rate."""
@@ -139,8 +141,3 @@ class Search:
             ranked.append(best_of(left))
             left = [result for result in left if result is not ranked[-1]]
         return ranked
-
-    def _run(self, stage: str, candidate: Candidate, rounds: int) -> Result:
-        result = self.trials.try_out(candidate, rounds, f"{stage}: {candidate.name}")
-        self.say(f"{stage}: {result}")
-        return result

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedflower.base.errors import RunError
-from fedflower.config import Config, Scalar
-from fedflower.launch.progress import Display
-from fedflower.launch.session import Session
-from fedflower.protocol.events import Event, RoundEnded, RunEnded
-from fedflower.report.recommendation import SEARCH_FOLDER
+from fedflower.config import Config
+from fedflower.report.recommendation import RUNS_FOLDER, SEARCH_FOLDER
 from fedflower.runs.reader import Run, load_run
 from fedflower.studies.grid import identity_of
-from fedflower.studies.recommend.question import Candidate
+from fedflower.studies.recommend.family import Candidate
+from fedflower.studies.recommend.hosts import Host
+from fedflower.studies.recommend.question import Settings
 
 _DIVERGED = "Training diverged"
+# A single test image is scored, so that no test score exists to be swayed by.
+_UNSCORED: Settings = {"eval-samples": 1, "personalised": "off", "eval-clients": False, "tracker": "none"}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Result:
 
     @property
     def metric(self) -> str:
-        return next(iter(self._selected_by), "accuracy")
+        return next((line["selected_by"] for line in self.run.metrics if "selected_by" in line), "accuracy")
 
     @property
     def score(self) -> float | None:
@@ -42,7 +43,8 @@ class Result:
         score = (
             "it diverged" if self.score is None else f"validation {self.metric.replace('_', ' ')} {abs(self.score):.3f}"
         )
-        return f"{self.candidate.name}: {score} in {self.rounds} of {self.candidate.rounds} rounds"
+        length = "" if self.candidate.config.is_ridge else f" in {self.rounds} of {self.candidate.rounds} rounds"
+        return f"{self.candidate.name}: {score}{length}"
 
     def total(self, name: str) -> float:
         return sum(value for number, value in self.run.curve(name).items() if number <= self.rounds)
@@ -53,59 +55,40 @@ class Result:
         rounds = self.candidate.rounds
         return self.candidate.seconds or 0, self.total("bytes_total") * rounds / self.rounds, rounds
 
-    @property
-    def _selected_by(self) -> list[str]:
-        return [line["selected_by"] for line in self.run.metrics if "selected_by" in line]
-
 
 def has_diverged(run: Run) -> bool:
     return _DIVERGED in run.info.get("error", "")
 
 
-class _ProgressOnly(Display):
-    """A run's own summary gives its test score, which must play no part here."""
-
-    def show(self, event: Event) -> None:
-        match event:
-            case RunEnded():
-                self.outcomes[0].errors, self.outcomes[0].ended = event.error.splitlines(), True
-            case RoundEnded():
-                super().show(RoundEnded(round=event.round, rounds=event.rounds, train_loss=event.train_loss))
-            case _:
-                super().show(event)
-
-    def _label(self) -> str:
-        return self.names[0].partition(":")[0]
-
-
 class Trials:
-    def __init__(self, session: Session, folder: Path, quiet: bool = False) -> None:
-        self.session, self.folder, self.quiet = session, folder, quiet
+    def __init__(self, host: Host) -> None:
+        self.host = host
 
-    def try_out(self, candidate: Candidate, rounds: int, label: str) -> Result:
-        """A trial is scored on a single test image, so that no test score exists to be swayed by."""
-        config = candidate.config.replace(eval_samples=1, personalised="off", eval_clients=False, tracker="none")
-        path = self.folder / SEARCH_FOLDER / identity_of(config)[:12]
-        return Result(candidate, self._reach(config, path, rounds, label), rounds)
+    def try_out(self, candidate: Candidate, rounds: int, stage: str, changes: Settings | None = None) -> Result:
+        config = candidate.config.replace(**_UNSCORED, **changes or {})
+        path = self.host.folder / SEARCH_FOLDER / identity_of(config)[:12]
+        return self._said(stage, Result(candidate, self._reach(config, path, rounds, stage), rounds))
 
-    def confirm(self, candidate: Candidate, name: str, seed: int, label: str) -> Result:
-        config = candidate.config.replace(seed=seed, keep_checkpoint=False)
-        path = self.folder / "runs" / f"{name}_seed-{seed}"
-        return Result(candidate, self._reach(config, path, candidate.rounds, label), candidate.rounds)
+    def confirm(self, candidate: Candidate, name: str, changes: Settings) -> Result:
+        """`changes` has the seed."""
+        config, seed = candidate.config.replace(**changes, keep_checkpoint=False), changes["seed"]
+        path, stage = self.host.folder / RUNS_FOLDER / f"{name}_seed-{seed}", f"Confirming, seed {seed}"
+        return self._said(stage, Result(candidate, self._reach(config, path, candidate.rounds, stage), candidate.rounds))
+
+    def _said(self, stage: str, result: Result) -> Result:
+        self.host.say(f"{stage}: {result}")
+        return result
 
     def _reach(self, config: Config, path: Path, rounds: int, label: str) -> Run:
-        request: dict[str, Scalar] = {"resume": str(path), "resume-rounds": rounds}
-        if not (path / "run.json").exists():
-            short = {"num_server_rounds": rounds, "checkpoint_every": config.eval_every, "report": False}
-            request = config.replace(**short, output_dir=str(path)).to_dict()
-        elif has_diverged(run := load_run(path)) or (
-            run.config.num_server_rounds >= rounds and run.status == "finished"
-        ):
+        run = load_run(path) if (path / "run.json").exists() else None
+        if run and (has_diverged(run) or (run.config.num_server_rounds >= rounds and run.status == "finished")):
             return run
-        else:
-            request["resume-rounds"] = max(rounds, run.config.num_server_rounds)
-        with _ProgressOnly([label], self.quiet, terse=True) as display:
-            outcome = self.session.run(request, display)
+        with self.host.display(label) as display:
+            if run:
+                outcome = self.host.resume_run(run, max(rounds, run.config.num_server_rounds), display)
+            else:
+                short = config.replace(num_server_rounds=rounds, checkpoint_every=config.eval_every, report=False)
+                outcome = self.host.start_run(short, path, display)
         if outcome.errors and _DIVERGED not in outcome.error:
             raise RunError(f"{label} failed: {outcome.error}")
         return load_run(path)

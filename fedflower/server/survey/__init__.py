@@ -1,0 +1,1 @@
+"""The server's side of a survey. `protocol/survey.py` has the requests and their findings."""
