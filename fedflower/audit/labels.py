@@ -29,7 +29,7 @@ def doubts(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarr
 def distance(own: Sums, others: Sums) -> float | None:
     """How much less a site's images resemble the others' than they resemble each other, within a class.
 
-    It is 0 for sites that draw from one source, whatever their sizes and their mixes of classes. The sums have no weights.
+    It is 0 for sites that draw from one source, whatever their sizes and mixes of classes. The sums have no weights.
     """
     both = (own.mass > 1.5) & (others.mass > 1.5)
     if not both.any():

@@ -63,12 +63,14 @@ _TEMPLATE = """\
 <h2>The sites' images</h2>
 {% for table in tables %}{{ grid(table.for_reading()) }}{% endfor %}
 {% if audit.on_devices %}
-<p>Only counts have left the devices. Each keeps the list of its own copies and doubtful labels, and its log says where.</p>
+<p>Only counts have left the devices. Each keeps the list of its own copies and doubtful labels,
+and its log says where.</p>
 {% endif %}
 {% if suspects %}
 <h3>Labels to look at</h3>
 <p class="caption">The {{ suspects | length }} labels that a head on {{ audit.model }} doubts most, without having seen
-these images. It can be wrong itself. audit.json lists all {{ audit.suspect_labels | length }} that it does not confirm.</p>
+these images. It can be wrong itself. audit.json lists all {{ audit.suspect_labels | length }}
+that it does not confirm.</p>
 <div class="pictures">
 {% for each in suspects %}
 {% call picture(each.file) %}Labelled <b>{{ each.label }}</b>, looks like <b>{{ each.suggested }}</b>

@@ -39,7 +39,9 @@ def site_table(audit: Audit) -> Table:
         ]
         for site in audit.sites
     ]
-    caption = "Copies repeat another image of the same site. The distance is 0 where a site's images look like the others'."
+    caption = (
+        "Copies repeat another image of the same site. The distance is 0 where a site's images look like the others'."
+    )
     return Table(columns, rows, caption)
 
 
@@ -59,7 +61,9 @@ def _copies(audit: Audit) -> list[str]:
     if copies := sum(site.copies for site in audit.sites):
         found.append(f"{counted(copies, 'image')} repeating another of the same site")
     if audit.leaked_test_images:
-        found.append(f"a training picture in {counted(audit.leaked_test_images, 'test image')}, which flatters the scores")
+        found.append(
+            f"a training picture in {counted(audit.leaked_test_images, 'test image')}, which flatters the scores"
+        )
     if audit.duplicates and not found:
         found.append(f"{counted(len(audit.duplicates), 'picture')} more than once")
     if found or not audit.shared_pictures:
@@ -89,7 +93,9 @@ def _labels(audit: Audit) -> list[str]:
 def _small_classes(audit: Audit) -> list[str]:
     if not (sites := [site_name(site.name) for site in audit.sites if site.too_small_to_score]):
         return []
-    return [f"Some classes have under {FEWEST_TO_SCORE} test images at {first_few(sites, _MOST_NAMED)}, too few to score."]
+    return [
+        f"Some classes have under {FEWEST_TO_SCORE} test images at {first_few(sites, _MOST_NAMED)}, too few to score."
+    ]
 
 
 def _distances(audit: Audit) -> list[str]:

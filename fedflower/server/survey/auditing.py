@@ -75,7 +75,9 @@ def _from_all_images(sites: Sites, answers: dict[int, dict[str, Any]]) -> dict[s
         owners.append(np.where(places < own, client, NO_SITE))
         is_training.append(places < len(rows))
         is_test.append(places >= len(kept))
-    told = {name: np.concatenate([each[name] for each in answers.values()]) for name in ("labels", "suggested", "doubt")}
+    told = {
+        name: np.concatenate([each[name] for each in answers.values()]) for name in ("labels", "suggested", "doubt")
+    }
     masks = {"is_training": np.concatenate(is_training), "is_test": np.concatenate(is_test)}
     examined = Examined(files, np.concatenate(owners), **masks, **told)
     copies = copies_among(np.concatenate([each["hashes"] for each in answers.values()]))

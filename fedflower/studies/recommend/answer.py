@@ -88,7 +88,9 @@ class Answer:
         found = {"majority": Outcome(name="Always the commonest class", score=self.majority)}
         if self.mean.alone is not None:
             seeds = [site_table.mean_row([sites]).alone or 0 for sites in self.comparisons]
-            found["alone"] = Outcome(name="Each site alone, on its own test images", score=self.mean.alone, scores=seeds)
+            found["alone"] = Outcome(
+                name="Each site alone, on its own test images", score=self.mean.alone, scores=seeds
+            )
         return found | ({"pooled": self.outcome(self.pooled)} if self.pooled else {})
 
     def sentences(self) -> list[str]:
@@ -121,7 +123,8 @@ class Answer:
         outcome, kind = self._outcome, self.metric.replace("_", " ")
         low, high = outcome.interval or (0, 1)
         name = printable(self.best.candidate.config.model) + " with a ridge head" * self.best.candidate.config.is_ridge
-        yield f"The best federated model is {name}, at {outcome.score:.1%} {kind} (95% interval {low:.1%} to {high:.1%})."
+        yield f"The best federated model is {name},"
+        yield f"at {outcome.score:.1%} {kind} (95% interval {low:.1%} to {high:.1%})."
 
     def _why(self) -> Iterator[str]:
         mean = self.mean
@@ -147,8 +150,9 @@ class Answer:
             yield "But more sites lose than gain."
         if lacking := self._never_tested_on:
             yield (
-                f"Some classes do not occur at {first_few(map(site_name, lacking))}, so those rows leave them out. Alone, "
-                "a site would get every photo of such a class wrong. If it will meet them, it needs the federated model."
+                f"Some classes do not occur at {first_few(map(site_name, lacking))}, so those rows leave them out. "
+                "Alone, a site would get every photo of such a class wrong. If it will meet them, it needs the "
+                "federated model."
             )
 
     def _new_site(self) -> Iterator[str]:
@@ -167,7 +171,10 @@ class Answer:
         outcome, config = self._outcome, self.best.candidate.config
         if not config.is_ridge:
             yield f"The plan is {printable(outcome.name)}, for {counted(self.best.candidate.rounds, 'round')}."
-        yield f"Its score is on all {self.best.tallies[0].images:,} test images together, which chose nothing."
+        yield f"Its score is on {self.best.tallies[0].images:,} test images taken together, which chose nothing."
+        lacking = {name for each in self.best.results for name in each.run.unscored(server_round=each.run.best_round)}
+        if silent := [site_name(row.site) for row in self.sites if row.test_images and row.site in lacking]:
+            yield f"It lacks those of {first_few(silent)}, from where no score came in that run."
         if len(outcome.scores) > 1:
             yield f"Its {len(outcome.scores)} seeds range from {min(outcome.scores):.1%} to {max(outcome.scores):.1%}."
         elif not config.is_ridge:
@@ -191,7 +198,8 @@ class Answer:
             limit = f", of the {in_time(3600 * question.hours)} allowed" if question.hours else ""
             fetching = " That includes each site's download of the backbone." * (candidate.config.train_only != "all")
             yield f"On {links} it takes {in_time(outcome.simulated_seconds)}{limit}, and moves {traffic}.{fetching}"
-            yield from [f"The bottleneck is {cause}."] * bool(cause := self._bottleneck(self.best)[1])
+            if cause := self._bottleneck(self.best)[1]:
+                yield f"The bottleneck is {cause}."
             if direct := sum(fields.get("simulated_seconds_direct", 0) for fields in self._timed(self.best)):
                 yield f"With direct links between neighbours it would take {in_time(direct)}."
             if not candidate.config.round_overhead:

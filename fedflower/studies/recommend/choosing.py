@@ -18,7 +18,10 @@ FOLDS = 4
 """A plan that trains runs so many times more, each without a part of the sites."""
 _USUAL_SECONDS = 12 * 60
 _RIDGE: Settings = {"strategy": "ridge"}
-_ASKS_FOR_STEPS = ("local-rule", "compression", "aggregator", "server-optimizer", "topology", "fault", "lora-rank")
+_ASKS_FOR_STEPS = {
+    "local-rule", "compression", "aggregator", "server-optimizer", "topology", "faulty-clients", "dropout-rate",
+    "lora-rank",
+}  # fmt: skip
 _RUNS_AFTER_A_HEAD = 3  # its confirmation, the comparison and the audit, all on cached features
 _FEWEST_PASSES = 3
 
@@ -51,7 +54,8 @@ class Chooser:
         self._left = 3600 * (question.hours or 0) if self._has_real_hours else _USUAL_SECONDS
         self._began, self._trials = time.monotonic(), Trials(host)
         self._must_train = not config.is_ridge and (
-            question.given.keys() & {"strategy", "num-server-rounds", *_ASKS_FOR_STEPS}
+            question.given.keys() & {"strategy", "num-server-rounds"}
+            or config.changes().keys() & _ASKS_FOR_STEPS
             or question.given.get("train-only", "head") != "head"
             or config.dp_level == "client"
         )
@@ -97,7 +101,9 @@ class Chooser:
         question = self.question.sites_only() if self._must_train else self.question
         models, heads, refusals = backbones_for(self.question), [], {}
         if are_too_small(self.question, self.host):
-            self.notes.append(f"The images have under {SMALLEST_PHOTO} pixels a side, so no pretrained model was tried.")
+            self.notes.append(
+                f"The images have under {SMALLEST_PHOTO} pixels a side, so no pretrained model was tried."
+            )
             models = (question.config().model,) if question.config().is_ridge else ()
         for model in models:
             try:
@@ -162,7 +168,9 @@ class Chooser:
         if unaffordable and not (tried and tried[-1][0].run.config.train_only != "head"):
             least = min(each.seconds for each in unaffordable)
             remedy = "More --hours" if self._has_real_hours else f"--passes {_FEWEST_PASSES}"
-            self.notes.append(f"Fine-tuning was not tried, since it needs about {in_time(least)}. {remedy} would try it.")
+            self.notes.append(
+                f"Fine-tuning was not tried, since it needs about {in_time(least)}. {remedy} would try it."
+            )
         sound = [result for result, _ in tried if result.score is not None]
         best = best_of(sound) if sound else None
         if self._must_train or (best and (best.score or 0) > (head.score or 0) + TIE):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from fedflower.base.errors import InputError, RunError
+from fedflower.base.errors import InputError
 from fedflower.config import Scalar
 from fedflower.config.automatic import fine_tunes
 from fedflower.protocol.survey import Compare, Comparisons, SiteComparison
@@ -46,8 +46,8 @@ class Confirmed:
     def tallies(self) -> list[Tally]:
         """Of the models that validation chose, on the test images."""
         scores = [result.run.scores("best") or result.run.scores("final") for result in self.results]
-        if lacking := next((each.unscored for each in scores if each and each.unscored), None):
-            raise RunError(f"{self.candidate.name} was not scored at {', '.join(lacking)}. Each site needs test images.")
+        if not all(scores):
+            raise InputError("No site has a test image. Raise test-share, or add images.")
         return [each.tally for each in scores if each]
 
 
@@ -142,7 +142,10 @@ class Confirmation:
             changes |= {"left-out-clients": ",".join(map(str, clients)), "patience": 0, "keep-checkpoint": False}
             with suppress(InputError):  # as where too few sites are left for a robust aggregator
                 self._host.inputs(config.replace(**changes))
-                rounds, stage = result.run.best_round or result.rounds, f"Without part {fold + 1} of {folds} of the sites"
+                rounds, stage = (
+                    result.run.best_round or result.rounds,
+                    f"Without part {fold + 1} of {folds} of the sites",
+                )
                 self.further_trials.append(trial := self._trials.try_out(result.candidate, rounds, stage, changes))
                 files |= {} if has_diverged(trial.run) else {self._model_file(trial, "model.safetensors"): clients}
         return files

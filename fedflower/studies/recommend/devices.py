@@ -105,7 +105,10 @@ class Devices(Host):
         facts = self.facts
         if self._goes_on:
             config = self._first_config.replace(devices=facts.devices, num_clients=len(facts.sites))
-            request, label = Describe(models=[config.model], times_links=False), "Asking whether the images are the same"
+            request, label = (
+                Describe(models=[config.model], times_links=False),
+                "Asking whether the images are the same",
+            )
             facts = FleetFacts.model_validate_json(self._findings(config, request, label))
         return {"the images": {site.name: site.fingerprint for site in facts.sites}}
 

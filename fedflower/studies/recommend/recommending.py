@@ -14,7 +14,14 @@ from fedflower.base.text import counted
 from fedflower.config import DEVICE_DATA, OPERATIONAL_KEYS, Config
 from fedflower.report import write_report
 from fedflower.report.answer_page import PAGE_FILE, answer_page
-from fedflower.report.recommendation import QUESTION_FILE, RECOMMENDATION_FILE, RUNS_FOLDER, SEARCH_FOLDER, Recommendation, Trial
+from fedflower.report.recommendation import (
+    QUESTION_FILE,
+    RECOMMENDATION_FILE,
+    RUNS_FOLDER,
+    SEARCH_FOLDER,
+    Recommendation,
+    Trial,
+)
 from fedflower.runs.atomic import json_bytes, write_json
 from fedflower.runs.folder import locked
 from fedflower.runs.outputs import write_outputs
@@ -95,7 +102,9 @@ def _answer(question: Question, host: Host, chooser: Chooser) -> Recommendation:
         _BEST_FILE: tomli_w.dumps(plan_of(best.candidate)).encode(),
         RECOMMENDATION_FILE: json_bytes(recommendation.model_dump(), indent=2),
         AUDIT_FILE: audit_json(answer.audit),
-        PAGE_FILE: answer_page(recommendation, answer.audit, (choice.backbone or best.family).experiment.inputs.dataset),
+        PAGE_FILE: answer_page(
+            recommendation, answer.audit, (choice.backbone or best.family).experiment.inputs.dataset
+        ),
     }
     if isinstance(host, Devices) and (links := host.measured_links()):
         files["links.csv"] = links
@@ -153,7 +162,8 @@ def _trials(choice: Choice) -> list[Trial]:
         remarks = ["diverged"] if last.score is None else ["stopped early"] * (last.rounds < candidate.rounds)
         return Trial(
             name=candidate.name,
-            settings=dict(candidate.changes) or {"model": candidate.config.model, "strategy": candidate.config.strategy},
+            settings=dict(candidate.changes)
+            or {"model": candidate.config.model, "strategy": candidate.config.strategy},
             rounds=candidate.rounds,
             rounds_run=min(last.rounds, len(last.run.metrics)),
             early_score=None if early is full else early.score and abs(early.score),

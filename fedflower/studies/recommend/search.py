@@ -98,7 +98,9 @@ class Search:
             if len(self.early) == tried:
                 break
         for early in _varied(self._ranked(list(self.early.values())))[:EXTENDED]:
-            self.full[early.candidate.name] = self.trials.try_out(early.candidate, early.candidate.rounds, "Full length")
+            self.full[early.candidate.name] = self.trials.try_out(
+                early.candidate, early.candidate.rounds, "Full length"
+            )
         if not (ranked := self._ranked(list(self.full.values()))):
             raise RunError("Training diverged with every candidate. Give a lower learning-rate with --set.")
         return ranked[:FINALISTS]

@@ -48,7 +48,9 @@ def _row(name: str, by_seed: BySeed) -> SiteGain:
     gains = [together - apart for together, apart in zip(federated, alone, strict=True)]
     # Sites that are scored on the same images add no evidence to each other.
     own, shared = ([site for site in sites if site.has_own is kind] for kind in (True, False))
-    spread = sum(1 / site.effective_images for site in own) + sum(len(shared) / site.effective_images for site in shared)
+    spread = sum(1 / site.effective_images for site in own) + sum(
+        len(shared) / site.effective_images for site in shared
+    )
     by_seeds = statistics.variance(gains) / len(gains) if len(gains) > 1 else 0.0
     gain, disagreement = statistics.fmean(gains), statistics.fmean(means("disagreement"))
     return SiteGain(

@@ -19,8 +19,9 @@ def theory_sentences(tried: Sequence[Result]) -> list[str]:
         return []
     clients = config.num_clients
     sentences = [
-        f"The stability theory of the papers favours FedAvg over gossip, with about {best_participation(clients):.0f} of "
-        f"{clients} sites a round. That is a scaling law, which knows nothing of links."
+        f"The stability theory of the papers favours FedAvg over gossip, with about "
+        f"{best_participation(clients):.0f} of {clients} sites a round. That is a scaling law, which knows nothing "
+        "of links."
     ]
     best_by_mode: dict[str, float] = {}
     for result in max(alike.values(), key=len):

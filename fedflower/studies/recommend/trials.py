@@ -73,7 +73,9 @@ class Trials:
         """`changes` has the seed."""
         config, seed = candidate.config.replace(**changes, keep_checkpoint=False), changes["seed"]
         path, stage = self.host.folder / RUNS_FOLDER / f"{name}_seed-{seed}", f"Confirming, seed {seed}"
-        return self._said(stage, Result(candidate, self._reach(config, path, candidate.rounds, stage), candidate.rounds))
+        return self._said(
+            stage, Result(candidate, self._reach(config, path, candidate.rounds, stage), candidate.rounds)
+        )
 
     def _said(self, stage: str, result: Result) -> Result:
         self.host.say(f"{stage}: {result}")
@@ -88,7 +90,8 @@ class Trials:
                 outcome = self.host.resume_run(run, max(rounds, run.config.num_server_rounds), display)
             else:
                 short = config.replace(num_server_rounds=rounds, checkpoint_every=config.eval_every, report=False)
-                outcome = self.host.start_run(short, path, display)
+                # A head that lacks a site would not be the one that the table speaks of.
+                outcome = self.host.start_run(short.replace(quorum=1.0) if config.is_ridge else short, path, display)
         if outcome.errors and _DIVERGED not in outcome.error:
             raise RunError(f"{label} failed: {outcome.error}")
         return load_run(path)
