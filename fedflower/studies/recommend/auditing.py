@@ -24,7 +24,7 @@ def audit(question: Question, folder: Path, host_in: Callable[[Path], Host]) -> 
     if folder.is_file() or (folder / QUESTION_FILE).exists() or (folder / "run.json").exists():
         raise InputError(f"{folder} holds something else than an audit. Choose another --out.")
     with tempfile.TemporaryDirectory(prefix="fedflower-") as scratch, host_in(Path(scratch)) as host:
-        family = _family(question.sites_only(), host)
+        family = _family(question, host)
         found = audit_with(family)
     page = audit_page(found, family.experiment.inputs.dataset)
     write_outputs(folder, {AUDIT_FILE: audit_json(found), PAGE_FILE: page})
@@ -44,7 +44,8 @@ def audit_json(found: Audit) -> bytes:
 
 
 def _family(question: Question, host: Host) -> Family:
-    for model in () if are_too_small(question, host) else backbones_for(question):
+    models, question = () if are_too_small(question, host) else backbones_for(question), question.sites_only()
+    for model in models:
         try:
             return Family.of(question, host, {"model": model, "strategy": "ridge"})
         except InputError as refusal:
