@@ -63,7 +63,7 @@ def _timed(sites: Sites, clients: Sequence[int], down: int, up: int) -> dict[int
     """Each site's seconds until it had the question, and until its answer was here. Both include its clock's error."""
     given = {"wanted": np.array([up]), "filler": np.frombuffer(secret_generator().bytes(1 + down), np.uint8)}
     exchange, messages = sites.prepare(FILLER, {GIVEN: given}, clients)
-    inbox, sent, arrived, held = open_inbox(sites.grid), {}, {}, {}
+    inbox, sent, arrived, held = open_inbox(sites.grid), {}, dict[str, float](), {}
     for message in messages:
         (key,) = sites.grid.push_messages([message])
         sent[key] = time.time()

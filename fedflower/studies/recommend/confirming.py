@@ -132,7 +132,7 @@ class Confirmation:
 
     def _without_each_site(self, result: Result) -> dict[str, list[int]]:
         """The plan's models that never saw some of the sites, each from as many rounds as validation chose."""
-        config, files = result.candidate.config, {}
+        config, files = result.candidate.config, dict[str, list[int]]()
         if config.is_ridge or config.dp_level != "none":
             return {}
         folds = min(FOLDS, config.num_clients)

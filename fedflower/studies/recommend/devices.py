@@ -25,7 +25,7 @@ from fedflower.runs.plugin_hashes import plugin_specs
 from fedflower.runs.reader import Run
 from fedflower.studies.recommend.backbones import BACKBONE_SIZE, backbones_for
 from fedflower.studies.recommend.hosts import Host
-from fedflower.studies.recommend.question import Question
+from fedflower.studies.recommend.question import Question, Settings
 from fedflower.training.image_speed import TRAINING_FACTOR
 
 FLOWER_SECONDS = 5.0
@@ -126,7 +126,7 @@ class Devices(Host):
         return self._copied(self._submit(config.replace(survey=_RECORDS, links="", output_dir=""), display), path)
 
     def resume_run(self, run: Run, rounds: int, display: Display) -> RunOutcome:
-        request = {"resume": self.folder_on_the_server(run), "resume-rounds": rounds, "survey": _RECORDS}
+        request: Settings = {"resume": self.folder_on_the_server(run), "resume-rounds": rounds, "survey": _RECORDS}
         run_remotely({**plugin_specs(run.config), **request}, None, str(self._question.superlink), display)
         return self._copied(display.outcomes[0], run.path)
 

@@ -31,7 +31,7 @@ class Question:
     @classmethod
     def of(cls, given: Settings, **limits: Any) -> Self:
         """Refuses what has no answer, before anything is loaded."""
-        question = cls(given | ({"dataset": DEVICE_DATA} if limits.get("superlink") else {}), **limits)
+        question = cls(dict(given) | ({"dataset": DEVICE_DATA} if limits.get("superlink") else {}), **limits)
         for name, value in (("--hours", question.hours), ("--passes", question.passes)):
             if value is not None and not 0 < value < 1e6:
                 raise InputError(f"{name} {value:g} must be a number above 0.")
