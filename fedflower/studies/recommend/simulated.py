@@ -45,7 +45,7 @@ class Simulation(Host):
         """Data that names its owners has its own split, and its own number of clients."""
         if config.is_auto("num-clients"):
             reading = with_partition(as_the_model_sees(config))
-            if reading.partition in ("dirichlet", "labels", "iid"):
+            if reading.partition != "natural" and not reading.partition.endswith(".json"):
                 config = config.replace(num_clients=min(_DEFAULT_CLIENTS, settle(config).num_clients))
         return local_inputs(config)
 
