@@ -83,7 +83,12 @@ EVERY_DIGIT = range(10)
     ("layout", "given", "pays", "words"),
     [
         ({site: {0: 88, 1: 88} for site in "ab"}, {"test-share": 0.7}, "no", "Let each site train"),
-        ({"a": {0: 88, 1: 88}, "b": {4: 88, 6: 88}}, {"test-share": 0.7}, "unclear", "If it will meet them"),
+        (
+            {"a": {0: 88, 1: 88}, "b": {4: 88, 6: 88}},
+            {"test-share": 0.7, "partition": "natural"},
+            "unclear",
+            "If it will meet them",
+        ),
         ({site: dict.fromkeys(EVERY_DIGIT, 2) for site in "abcdefghijkl"}, {}, "yes", "On its own test images"),
         (
             {f"train/{site}": dict.fromkeys(range(at, at + 4), 12) for site, at in zip("abc", (0, 3, 6), strict=True)}
@@ -108,6 +113,12 @@ def test_the_word_follows_from_the_table(tmp_path, layout, given, pays, words):
             tmp_path / "alone", read_values(best) | parse_settings(options[1::2]) | {"report": False}
         )
         assert alone.config.num_clients == 1 and alone.accuracy()["final"] > 0.95
+
+
+def test_sites_that_share_no_class_are_not_taken_for_classes(tmp_path):
+    sites = write_sites(tmp_path / "sites", {"a": {0: 9, 1: 9}, "b": {4: 9, 6: 9}})
+    with pytest.raises(InputError, match="may be sites that share no class"):
+        answer(tmp_path / "plan", FROZEN | {"dataset": sites})
 
 
 def compared(name, alone, federated, images=200):

@@ -21,6 +21,8 @@ from fedflower.studies.recommend.family import Candidate
 from fedflower.studies.recommend.intervals import effective_images, score_interval
 from fedflower.studies.recommend.question import Question
 
+_DEALT = ("dirichlet", "labels", "iid")
+
 
 def plan_of(candidate: Candidate) -> dict[str, Scalar]:
     """The keys that make it what it is, with those that were searched even where they are at their defaults."""
@@ -128,6 +130,8 @@ class Answer:
 
     def _why(self) -> Iterator[str]:
         mean = self.mean
+        if not self.question.superlink and (partition := self.best.candidate.config.partition) in _DEALT:
+            yield f"These are not real sites: the images were dealt to them by partition = {partition}."
         if not self._has_learned:
             yield f"Nothing has clearly learned, since always guessing the commonest class scores {self.majority:.1%}."
         if mean.gain is None or mean.gain_interval is None:

@@ -7,10 +7,10 @@ from typing import cast
 
 from fedflower.base.errors import InputError, RunError
 from fedflower.strategies import FedAvg, Gossip
-from fedflower.studies.grid import identity_of
 from fedflower.studies.recommend.family import Candidate, Family
 from fedflower.studies.recommend.question import Settings
 from fedflower.studies.recommend.trials import Result, Trials
+from fedflower.studies.run_configs import identity_of
 
 EXTENDED, FINALISTS = 4, 2
 TIE = 0.005

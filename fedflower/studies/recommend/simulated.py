@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from fedflower.base.errors import InputError
 from fedflower.config import Config
+from fedflower.data import load_dataset
 from fedflower.data.owners import with_partition
+from fedflower.data.readers import find_origin
 from fedflower.experiment import planning
 from fedflower.experiment.choices import as_the_model_sees, settle
 from fedflower.experiment.inputs import Inputs
@@ -43,9 +46,11 @@ class Simulation(Host):
 
     def inputs(self, config: Config) -> Inputs:
         """Data that names its owners has its own split, and its own number of clients."""
-        if config.is_auto("num-clients"):
-            reading = with_partition(as_the_model_sees(config))
-            if reading.partition != "natural" and not reading.partition.endswith(".json"):
+        reading = with_partition(as_the_model_sees(config))
+        if reading.partition != "natural" and not reading.partition.endswith(".json"):
+            if config.is_auto("partition"):
+                _refuse_what_may_be_sites(reading)
+            if config.is_auto("num-clients"):
                 config = config.replace(num_clients=min(_DEFAULT_CLIENTS, settle(config).num_clients))
         return local_inputs(config)
 
@@ -91,3 +96,18 @@ class Simulation(Host):
     def _submit(self, config: Config, display: Display) -> RunOutcome:
         assert self._session is not None
         return self._session.run(config.to_dict(), display)
+
+
+def _refuse_what_may_be_sites(config: Config) -> None:
+    """Sites that share no class look like classes with subfolders, and the answer would be about neither."""
+    if not find_origin(config).class_folders or "groups" in load_dataset(config).reading.taken:
+        return
+    try:
+        as_sites = load_dataset(config.replace(partition="natural"))
+    except InputError:
+        return
+    if len(as_sites.train) > len(load_dataset(config).train) / 2:
+        raise InputError(
+            f"In {config.dataset}, folders such as {as_sites.owner_names[0]!r} may be sites that share no class, or "
+            "classes with subfolders. Set partition = natural for sites, or partition = dirichlet for classes."
+        )

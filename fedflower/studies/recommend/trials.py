@@ -8,10 +8,10 @@ from fedflower.base.errors import RunError
 from fedflower.config import Config
 from fedflower.report.recommendation import RUNS_FOLDER, SEARCH_FOLDER
 from fedflower.runs.reader import Run, load_run
-from fedflower.studies.grid import identity_of
 from fedflower.studies.recommend.family import Candidate
 from fedflower.studies.recommend.hosts import Host
 from fedflower.studies.recommend.question import Settings
+from fedflower.studies.run_configs import identity_of
 
 _DIVERGED = "Training diverged"
 # A single test image is scored, so that no test score exists to be swayed by.
