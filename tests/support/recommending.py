@@ -40,7 +40,7 @@ def device_configs(folder, names):
 
 def answer(folder, given, grid=None, **limits):
     """With `grid`, which goes to InProcessGrid, it asks devices."""
-    question = Question.of(given, superlink="fleet" if grid else None, **limits)
+    question = Question.of(given, **{"superlink": "fleet" if grid else None} | limits)
     with _hosts(question, grid, times=True) as host_in, host_in(folder) as host:
         return recommend(question, host)
 
