@@ -73,7 +73,7 @@ class Simulation(Host):
     def run_seconds(self, experiment: Experiment, on_the_links: float | None) -> float:
         config = experiment.config
         if config.model not in self._speeds:
-            self._speeds[config.model] = asdict(planning.Speed.trial(planning.on_its_device(experiment.inputs)))
+            self._speeds[config.model] = asdict(planning.Speed.trial(experiment))
         speed = planning.Speed(**self._speeds[config.model])
         # Timing a large model's steps would itself take long.
         if (forward := speed.seconds_per_feature) and config.train_only != "head":
