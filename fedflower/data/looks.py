@@ -85,6 +85,7 @@ def with_looks(config: Config, dataset: Dataset) -> Dataset:
         train=restyled(dataset.train, owners),
         test=dataset.test and restyled(dataset.test, test_owners),
         test_owners=test_owners,
+        notes=(*dataset.notes, "Under feature-skew, each training and test image has the look of its client."),
         fingerprint=fingerprint_of(dataset.fingerprint, hashes.tolist(), owners.tolist(), test_owners.tolist()),
     )
 

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from fedflower.base.errors import InputError
+from fedflower.data.cache import image_names
 from tests.support import ROOT
 from tests.support.data_sets import (
     by_shade,
@@ -183,3 +184,10 @@ def test_images_inside_a_zip_file(root):
     with pytest.raises(InputError, match=r"(?s)has no my photos/70\.png.*cannot open gone\.zip"):
         load(root)
     assert shades(load(root, skip_unreadable=True).train) == list(range(70))
+
+
+def test_an_image_is_named_by_its_row_and_its_file(tmp_path):
+    cells = [{"bytes": png(0), "path": "cat.png"}, {"bytes": png(1), "path": None}]
+    pq.write_table(pa.table({"image": cells, "label": [0, 1]}), tmp_path / "pets.parquet")
+    names = image_names(load(tmp_path / "pets.parquet"), "train")
+    assert [name.partition("pets.parquet ")[2] for name in names] == ["row 0 (cat.png)", "row 1"]

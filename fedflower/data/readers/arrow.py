@@ -84,12 +84,25 @@ def read_tables(tables: Sequence[NamedTable], origin: str, config: Config, root:
             fetched += column[[row - int(starts[at]) for row in own]].column(0).to_pylist()
         return [_encoded(cell, paths) for cell in fetched]
 
+    file_names = [_file_names(column) for column in images]
+
     def describe(row: int) -> str:
-        return sheets[table_of(row)].describe(row - int(starts[table_of(row)]))
+        at = table_of(row)
+        name = file_names[at][row - starts[at]] if file_names[at] else None
+        return sheets[at].describe(row - int(starts[at])) + (f" ({name})" if name else "")
 
     declared = getattr(main.features.get(cells.label_column), "names", ())
     rows = Rows(cells.labels, cells.splits, cells.clients, fetch, describe, cells.places, declared, groups=cells.groups)
     return assemble(rows, account, config, is_numbered=True)
+
+
+def _file_names(images: "Table | None") -> list[str | None]:
+    """The paths that image cells carry beside their bytes."""
+    from pyarrow import compute, types
+
+    if images is None or not types.is_struct(images.data.schema[0].type):
+        return []
+    return list(compute.struct_field(images[:].column(0), "path").to_pylist())
 
 
 def _sheet(named: NamedTable, origin: str) -> Sheet:
