@@ -46,7 +46,13 @@ app = typer.Typer(
     context_settings={"max_content_width": 120},
 )
 _JOBS: dict[str, list[Callable[..., None]]] = {
-    "Look at your data and decide": [recommend.recommend, partition.partition, topology.topology, advise.advise],
+    "Look at your data and decide": [
+        recommend.recommend,
+        recommend.audit,
+        partition.partition,
+        topology.topology,
+        advise.advise,
+    ],
     "Train": [run.run, run.resume, plan.plan],
     "Compare methods": [studies.compare, studies.sweep, check.check, studies.stability, cka.cka],
     "Use a finished run": [report.report, evaluate.evaluate, evaluate.predict, evaluate.export],
