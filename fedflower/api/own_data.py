@@ -152,6 +152,8 @@ def _class_names(part: Any) -> list[str]:
 
 def _write_npz(splits: Mapping[str, Any], file: Path) -> None:
     """An image at a time, so that a set on disk need not fit in memory."""
+    classes = _class_names(splits[names.TRAIN])
+    classes = classes and list(dict.fromkeys(chain(classes, *map(_class_names, splits.values()))))
     with zipfile.ZipFile(file, "w") as archive:
 
         def member(name: str) -> Any:
@@ -171,11 +173,15 @@ def _write_npz(splits: Mapping[str, Any], file: Path) -> None:
                     stream.write(image.tobytes())
                     for column, value in cells.items():
                         columns[column].append(value)
+            if classes and (label := names.usual_column(list(columns), names.LABEL_COLUMNS)):
+                # A split that lacks a class numbers the others in its own way.
+                numbers = {str(own): classes.index(name) for own, name in enumerate(_class_names(part))}
+                columns[label] = [numbers.get(as_text(value), value) for value in columns[label]]
             for column, values in columns.items():
                 if column == "label" or not any(isinstance(value, list | dict) for value in values):
                     with member(f"{split}_{column}") as stream:
                         np.lib.format.write_array(stream, _as_array(values), allow_pickle=False)
-        if classes := _class_names(splits[names.TRAIN]):
+        if classes:
             with member("classes") as stream:
                 np.lib.format.write_array(stream, np.array(classes))
 

@@ -18,7 +18,7 @@ from fedflower import Config, InputError
 from fedflower.experiment.inputs import Inputs
 from fedflower.launch import runner
 from tests.support import in_process
-from tests.support.data_sets import shades, write_images
+from tests.support.data_sets import contents, shades, write_images
 from tests.support.numbered_rows import COUNT, IMAGES, LABELS, dealt
 from tests.support.real_flower import SMALL, bits
 
@@ -97,12 +97,11 @@ def test_torchs_subsets_are_row_numbers(read):
 
 
 @pytest.mark.parametrize("transform", [None, transforms.ToTensor()])
-def test_torchvisions_class_names_are_kept(transform, read, tmp_path):
-    write_images(tmp_path / "photos", " ".join(f"{label}/{n}.png" for label in ("cat", "dog") for n in range(9)))
-    data = read(dataset=Subset(ImageFolder("photos", transform), range(4, 18)), pixel_range="0,1").dataset
-    assert {shade: data.classes[label] for shade, label in zip(shades(data.train), data.train.labels, strict=True)} == {
-        shade: "cat" if shade < 9 else "dog" for shade in range(4, 18) if shade not in shades(data.test)
-    }
+def test_torchvisions_class_names_are_kept_in_each_split(transform, read, tmp_path):
+    write_images(tmp_path, "a/cat/0.png a/cat/1.png a/dog/2.png a/emu/3.png b/dog/4.png b/emu/5.png")
+    dataset = {"train": Subset(ImageFolder("a", transform), [1, 2, 3]), "test": ImageFolder("b", transform)}
+    data = read(dataset=dataset, pixel_range="0,1").dataset
+    assert contents(data) == ({1: "cat", 2: "dog", 3: "emu"}, {4: "dog", 5: "emu"})
 
 
 def test_a_tables_owners_and_groups_count(read):
