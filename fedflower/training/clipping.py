@@ -13,11 +13,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import functional_call, grad, vmap
 from torch.nn import functional
 
 from fedflower.models.adapters import is_plain_layer
@@ -54,13 +54,11 @@ class Clipper:
         for segment in self._segments:
             if segment.name in inputs:
                 squares += ghost_squares(*self._rows(segment, inputs[segment.name], gradients[segment.name]))
-            elif segment.name in gradients:
+            else:
                 squares += torch.linalg.vector_norm(gradients[segment.name].reshape(len(images), -1), dim=1).square()
         factors = (self._limit / (squares.sqrt() + 1e-6)).clamp(max=1).nan_to_num(0)
         for segment, total in zip(self._segments, sums, strict=True):
-            if (gradient := gradients.pop(segment.name, None)) is None:
-                continue
-            gradient = gradient.nan_to_num(0, 0, 0)
+            gradient = gradients.pop(segment.name).nan_to_num(0, 0, 0)
             if segment.name in inputs:
                 patches, rows = self._rows(segment, inputs.pop(segment.name).nan_to_num(0, 0, 0), gradient)
                 weighted = (rows * factors[:, None, None]).flatten(0, 1)
@@ -73,36 +71,35 @@ class Clipper:
 
     def _differentiate(self, images: Tensor, labels: Tensor) -> tuple[Tensors, Tensors]:
         """By image: the gradient of each weight, or of a ghost's output, and each ghost's input."""
-        tensors, zero, calls = self._network.tensors, images.new_zeros(()), Counter[str]()
-        # A ghost's leaf is a zero that is added to its output.
-        leaves = {
-            name: _for_each(zero.expand(self._ghosts[name]) if name in self._ghosts else tensors[name], len(images))
-            for name in (segment.name for segment in self._segments)
-        }
+        tensors, calls = self._network.tensors, Counter[str]()
+        weights = {segment.name: tensors[segment.name].detach() for segment in self._segments}
+        # The gradient of a ghost's output is that of a zero which is added to it.
+        zeros = {name: images.new_zeros(()).expand(shape) for name, shape in self._ghosts.items()}
 
-        def one_image(own: Tensors, image: Tensor) -> tuple[Tensor, Tensors]:
+        def loss(own: Tensors, image: Tensor, label: Tensor) -> tuple[Tensor, Tensors]:
             inputs: Tensors = {}
 
             def tap(name: str, _: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> Tensor:
                 calls[name] += 1
-                inputs[name] = given[0].detach()
+                inputs[name] = given[0]
                 return output + own[name] if calls[name] == 1 else output
 
-            weights = own | {name: tensors[name].detach() for name in self._ghosts}
-            return self._logits(weights, image, dict.fromkeys(self._ghosts, tap)), inputs
+            held = own | {name: weights[name] for name in zeros}
+            logits = self._logits(held, image[None], dict.fromkeys(zeros, tap))
+            return functional.cross_entropy(logits, label[None]), inputs
 
-        logits, inputs = _by_image(one_image, leaves, images)
-        if any(calls[name] != 1 for name in self._ghosts):  # the model has taken another way than for the blank
+        by_image = vmap(grad(loss, has_aux=True), in_dims=(None, 0, 0), randomness="different")
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")  # pooling only relabels its strides
+            found = by_image(weights | zeros, images, labels)
+        if any(calls[name] != 1 for name in zeros):  # the model has taken another way than for the blank
             self._ghosts = {name: shape for name, shape in self._ghosts.items() if calls[name] == 1}
             return self._differentiate(images, labels)
-        loss = functional.cross_entropy(logits, labels, reduction="sum")
-        found = zip(leaves, torch.autograd.grad(loss, list(leaves.values()), allow_unused=True), strict=True)
-        gradients = {name: gradient for name, gradient in found if gradient is not None}
-        return gradients, {name: given for name, given in inputs.items() if name in gradients}
+        return found
 
     def _find_ghosts(self, blank: Tensor) -> dict[str, torch.Size]:
         """The weights that serve only one call of their layer, and whose gradient is larger than its ghost."""
-        leaves = {segment.name: _for_each(self._network.tensors[segment.name], 1) for segment in self._segments}
+        leaves = {segment.name: self._network.tensors[segment.name] for segment in self._segments}
         shapes: dict[str, torch.Size] = {}
 
         def note(name: str, _: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> None:
@@ -112,17 +109,17 @@ class Clipper:
                 shapes[name] = output.shape
 
         hooks = {name: note for name in leaves if name.endswith(".weight") and _is_a_product(self._layer(name))}
-        uses = _uses_of_leaves(_by_image(partial(self._logits, hooks=hooks), leaves, blank))
+        uses = _uses_of_leaves(self._logits(leaves, blank, hooks))
         return {name: shape for name, shape in shapes.items() if uses[id(leaves[name])] == 1}
 
-    def _logits(self, weights: Tensors, image: Tensor, hooks: Mapping[str, Hook]) -> Tensor:
+    def _logits(self, weights: Tensors, images: Tensor, hooks: Mapping[str, Hook]) -> Tensor:
         network = self._network
-        if image.ndim == 1 and network.linear_head:
-            return network.linear_head.logits(image[None], weights)[0]
+        if images.ndim == 2 and network.linear_head:
+            return network.linear_head.logits(images, weights)
         with ExitStack() as stack:
             for name, hook in hooks.items():
                 stack.enter_context(self._layer(name).register_forward_hook(partial(hook, name), prepend=True))
-            return all_outputs(functional_call(network.module, weights, (image[None],)))[0][0]
+            return all_outputs(functional_call(network.module, weights, (images,)))[0]
 
     def _rows(self, segment: Segment, inputs: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """A and G, each as (images, positions, width)."""
@@ -142,17 +139,6 @@ def ghost_squares(inputs: Tensor, gradients: Tensor) -> Tensor:
     terms = torch.bmm(inputs, inputs.mT).mul_(torch.bmm(gradients, gradients.mT))
     largest = terms.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()
     return terms.sum((1, 2)).clamp(min=0) + _ROUNDINGS * torch.finfo(terms.dtype).eps * largest
-
-
-def _by_image(function: Callable[[Tensors, Tensor], Any], leaves: Tensors, images: Tensor) -> Any:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a performance drop")  # pooling only relabels its strides
-        return vmap(function, randomness="different")(leaves, images)
-
-
-def _for_each(tensor: Tensor, images: int) -> Tensor:
-    """A leaf that takes a gradient for each image, and no memory."""
-    return tensor.detach().expand(images, *tensor.shape).requires_grad_()
 
 
 def _is_a_product(layer: nn.Module) -> bool:

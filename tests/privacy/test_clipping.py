@@ -73,6 +73,7 @@ def clipped_sum(network, images, labels, limit):
         ("resnet18-gn", 40, {}, 0.002),
         ("resnet18-gn", 32, {"train-only": "lora"}, 1),
         ("cnn", 8, {"fast": True}, 0.15),  # it calls its convolutions only for the blank, whose layout differs
+        (f"{models.__name__}:torchvision_vit", 32, {"train-only": "lora"}, 1),  # its attention has a way for inference
         (f"{__name__}:awkward", 8, {}, 0.9),
         *((f"{models.__name__}:{name}", 32, {}, 0.9) for name in ("distilled", "torchvision_vit", "swin")),
         *((f"{models.__name__}:{name}", 8, {}, 0.2) for name in ("tied", "normed_head", "Auxiliary")),
