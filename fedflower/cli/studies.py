@@ -28,7 +28,7 @@ def compare(
     nodes: NodesOption = None,
     dry_run: DryRunOption = False,
 ) -> None:
-    """Gossip against FedAvg at the same and at twice the bandwidth, with a verdict.
+    """Compare gossip with FedAvg at the same and at twice the bandwidth, and give a verdict.
 
     \b
     Example:
@@ -54,7 +54,9 @@ def sweep(
         str, typer.Option(metavar="I/N", help="Run only the Ith of N shares. The last to end writes the report.")
     ] = "1/1",
 ) -> None:
-    """Run a grid of configs. Run it again to go on: finished runs are skipped, and broken ones resume.
+    """Run a grid of configs, tune each arm, and compare them in one report.
+
+    Run it again to go on: finished runs are skipped, and broken ones resume.
 
     \b
     Example:

@@ -139,5 +139,5 @@ def compare_runs(runs: Sequence[Run], baseline: str = "") -> Comparison:
 def describe_unfinished(run: Digest) -> str:
     state = {"running": "is unfinished", "stopped": "was stopped"}.get(run.status, run.status)
     error = str(run.info.get("error") or "").strip().rstrip(".")
-    progress = f"after {run.rounds} of {run.config.num_server_rounds} rounds"
+    progress = f"after {run.rounds_done} of {run.config.num_server_rounds} rounds"
     return f"Run {run.path.name} {state} {progress}{f': {error}' if error else ''}."

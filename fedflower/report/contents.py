@@ -141,8 +141,7 @@ def _title(found: Found, groups: Sequence[Group]) -> str:
 
 def _subtitle(groups: Sequence[Group], runs: Sequence[Run]) -> str:
     shared = tables.shared_settings(groups)
-    if "dataset" in shared:
-        shared["dataset"] = Path(shared["dataset"]).name
+    shared |= {key: Path(shared[key]).name for key in ("dataset", "partition") if key in shared}
     wording = {
         "dataset": "{}",
         "model": "{}",

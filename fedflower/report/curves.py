@@ -173,14 +173,14 @@ def _trace(line: Series, curve: Curve, smooth: int) -> _Trace | None:
         return None
     if curve.scale == "percent":
         by_seed += [dict.fromkeys(rounds.tolist(), group.chance) | run.curve(curve.metric) for run in group.diverged]
-    whole = [run for run in group.completed if run.rounds >= rounds[-1]]  # some may have ended early
+    whole = [run for run in group.completed if run.rounds_done >= rounds[-1]]  # some may have ended early
     spent = np.mean([_spent(run, curve.cost)[rounds - 1] for run in whole], axis=0)
     seeds = [hann_smoothed(rounds, np.array([values[number] for number in rounds]), smooth) for values in by_seed]
     return _Trace(line, spent, np.array(seeds)) if spent[-1] else None
 
 
 def _spent(run: Digest, cost: XAxis) -> np.ndarray:
-    columns = [np.nan_to_num(run.column(name)) for name in cost.fields] or [np.ones(run.rounds)]
+    columns = [np.nan_to_num(run.column(name)) for name in cost.fields] or [np.ones(run.rounds_done)]
     return np.cumsum(np.max(columns, axis=0))
 
 

@@ -34,15 +34,16 @@ class Digest(Run):
         run = copy(run)  # so that the caller's run does not keep the lines either
         check_metrics(run)
         lines = run.metrics
-        self.rounds, self.columns = len(lines), _columns(lines)
-        self.warnings, self.outliers = run_warnings(run), outliers_of(run)
+        self.rounds_done, self.columns = len(lines), _columns(lines)
+        self.outliers = outliers_of(run)
+        self.warnings = run_warnings(run, self.outliers)
         self.missed_turns = _missed_turns(lines)
         self.failed_turns = sum(len(line.get("failed_clients") or ()) for line in lines)
         self.clients_asked = {len(line.get("clients") or ()) + len(line.get("failed_clients") or ()) for line in lines}
         self.client_spans = {
-            line["round"]: np.percentile(scores, [0, 50, 100])
+            line["round"]: np.percentile(each, [0, 50, 100])
             for line in lines
-            if (scores := [score for score in (line.get("client_accuracy") or {}).values() if score is not None])
+            if (each := [score for score in (line.get("client_accuracy") or {}).values() if score is not None])
         }
         self.delays = _delays(run)
         scores = run.scores()
@@ -69,7 +70,7 @@ class Digest(Run):
 
     def column(self, name: str) -> np.ndarray:
         """A value for each round, which is NaN where the round has none."""
-        return self.columns[name] if name in self.columns else np.full(self.rounds, math.nan)
+        return self.columns[name] if name in self.columns else np.full(self.rounds_done, math.nan)
 
     def curve(self, name: str) -> dict[int, float]:
         values = enumerate(self.column(name).tolist(), start=1)

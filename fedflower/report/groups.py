@@ -150,7 +150,7 @@ class Group:
         return sum(float(np.nansum(run.column(metric))) for run in self.completed) / max(1, len(self.completed))
 
     def per_round(self, metric: str) -> float:
-        return self.total(metric) * len(self.completed) / max(1, sum(run.rounds for run in self.completed))
+        return self.total(metric) * len(self.completed) / max(1, sum(run.rounds_done for run in self.completed))
 
     @property
     def busiest_node(self) -> float:

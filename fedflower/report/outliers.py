@@ -6,6 +6,7 @@ outside the spread among the other clients. docs/methods.md gives the rule, and 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 
@@ -87,8 +88,8 @@ def _by_sign(run: Run, name: str) -> Iterator[Outlier]:
 def _excess(signals: dict[str, list[float]], name: str) -> list[float]:
     """How far each client lies beyond the round's median, on the side that is suspect."""
     values = np.log(np.maximum(signals[name], 1e-12)) if _SIGNS[name].is_ratio else -np.array(signals[name])
-    excess = values - np.median(values)
+    excess = values - median(values.tolist())
     if name.endswith("length"):  # a site with more images takes more steps
         sizes = np.log(np.maximum(signals["images"], 1))
-        excess -= np.maximum(0, sizes - np.median(sizes))
-    return list(excess)
+        excess -= np.maximum(0, sizes - median(sizes.tolist()))
+    return list(excess.tolist())

@@ -22,6 +22,7 @@ _CIFAR10: Recipe = {
     "dataset": ("cifar10", "uoft-cs/cifar10"), "image-size": (0, 32), "eval-samples": 0, "dropout-rate": 0,
     "substitution": 0, "aggregator": "mean", "compression": "none", "local-steps": 0,
     "validation-share": 0, "dp-level": "none", "loss": "cross-entropy", "train-only": "all",
+    "size-skew": 0, "feature-skew": 0, "left-out-clients": "",
 }  # fmt: skip
 
 _PLAIN_SERVER: Recipe = {"server-optimizer": "none", "server-learning-rate": (0, 1)}

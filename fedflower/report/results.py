@@ -24,6 +24,7 @@ def accuracy_table(comparison: Comparison) -> Table:
     tuned = list(dict.fromkeys(key for group in groups for key in group.tuned))
     varying = [key for key in varying_keys([g.all_settings for g in groups]) if key not in (*tuned, "topology-data")]
     any_diverged = any(group.diverged for group in groups)
+    any_imbalanced = any(group.metric != "test_accuracy" for group in groups)
     columns = [
         SETTING,
         *map(key_column, tuned),
@@ -48,10 +49,10 @@ def accuracy_table(comparison: Comparison) -> Table:
                 len(group.runs),
                 len(group.diverged),
                 group.score("test_accuracy"),
-                group.score() if group.metric != "test_accuracy" else None,
+                group.score("balanced_accuracy") if any_imbalanced else None,
                 group.accuracy("final", "personalised_accuracy"),
-                duel and duel.baseline.label,
-                duel and duel.difference,
+                duel.baseline.label if duel else None,
+                duel.difference if duel else None,
                 VERDICT_WORDS[duel.finding] if duel else "baseline" if group in baselines else None,
                 group.score(),
                 *map(group.accuracy, _OTHER_ROUNDS),
@@ -146,10 +147,10 @@ def run_table(comparison: Comparison) -> Table:
         for run in group.runs:
             status, found = ("diverged", {}) if run in group.diverged else (run.status, run.accuracy())
             validated = run.accuracy(validation).get("selected") if found else None
-            facts = (run.path.name, group.label, status, run.config.seed, run.rounds)
+            facts = (run.path.name, group.label, status, run.config.seed, run.rounds_done)
             rows.append((*facts, validated, scores.get(run.config.seed), *map(found.get, _OTHER_ROUNDS)))
     for run in comparison.left_out:
-        rows.append((run.path.name, "left out", run.status, run.config.seed, run.rounds, *[None] * 5))
+        rows.append((run.path.name, "left out", run.status, run.config.seed, run.rounds_done, *[None] * 5))
     return Table(columns, rows if len(rows) > 1 else [], "Each run, before any mean.")
 
 

@@ -35,7 +35,7 @@ def rounds_frame(groups: Sequence[Group]) -> "DataFrame":
     names = _metric_names(groups)
     frames = (
         DataFrame(
-            dict(zip(_NAMING, (run.path.name, label, run.config.seed, range(1, run.rounds + 1)), strict=True))
+            dict(zip(_NAMING, (run.path.name, label, run.config.seed, range(1, run.rounds_done + 1)), strict=True))
             | {name: run.column(name) for name in names}
         )
         for label, run in _labelled(groups)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -90,7 +91,7 @@ class Table:
         from pandas import DataFrame
 
         header, *rows = self._plain_rows()
-        return DataFrame(rows, columns=header)
+        return DataFrame([[math.nan if cell is None else cell for cell in row] for row in rows], columns=header)
 
     def to_latex(self) -> str:
         """A `tabular` for the booktabs package, below its caption as a comment."""

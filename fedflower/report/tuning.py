@@ -32,6 +32,8 @@ class Tuning(BaseModel):
     edges: dict[str, str] = {}
     """The keys whose best value is the `lowest` or the `highest` that was tried."""
     runs: list[str] = []
+    alike: list[str] = []
+    """The names of the arms that its choice has made one and the same, if there are several."""
 
 
 def read_tunings(study: Mapping[str, Any], file: Path) -> list[Tuning]:
@@ -45,6 +47,8 @@ def tuning_notes(tunings: Sequence[tuple[str, Tuning]]) -> Iterator[str]:
     for label, tuning in tunings:
         if all(trial.score is None for trial in tuning.trials):
             yield f"{label} diverged with every value that it tried, and ran with the first. Add gentler ones."
+        if tuning.alike:
+            yield f"Once tuned, {' and '.join(tuning.alike)} have the same settings, so they share the row {label}."
         for key, edge in tuning.edges.items():
             yield (
                 f"{label}: the best {key}, {show_setting(tuning.chosen[key])}, is the {edge} that was tried. "

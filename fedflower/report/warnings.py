@@ -1,14 +1,15 @@
 """What a reader must know about one run before trusting its numbers."""
 
 from fedflower.base.text import counted, first_few, printable
-from fedflower.report.outliers import outliers_of
+from fedflower.report.outliers import Outlier, outliers_of
 from fedflower.runs.gaps import score_gaps
 from fedflower.runs.reader import Run
 
 _MOST_NAMED = 12
 
 
-def run_warnings(run: Run) -> list[str]:
+def run_warnings(run: Run, outliers: list[Outlier] | None = None) -> list[str]:
+    """Give the run's `outliers` if they are at hand."""
     warnings = score_gaps(run)
     if not run.has_learned:
         by = " by balanced accuracy" if run.metric == "balanced_accuracy" else ""
@@ -30,7 +31,7 @@ def run_warnings(run: Run) -> list[str]:
         warnings.append(f"{counted(len(idle), 'client')} trained on nothing: {named(run, idle)}.")
     if untrained := [str(line["round"]) for line in run.metrics if line.get("trained") is False]:
         warnings.append(f"Nobody trained in {counted(len(untrained), 'round')}: {listed(untrained)}.")
-    outliers = outliers_of(run)
+    outliers = outliers_of(run) if outliers is None else outliers
     for certainty in ("very likely", "possibly"):
         if clients := [outlier.client for outlier in outliers if outlier.certainty == certainty]:
             who = f"{'Client' if len(clients) == 1 else 'Clients'} {named(run, clients)}"

@@ -26,10 +26,14 @@ def with_chosen_runs(study: Study, folder: Path) -> Study:
             continue
         best, tuning = search.choose([load_run(run_folder(folder / TUNING_FOLDER, name)) for name in names])
         own = search.runs_of(best)
-        chosen.append((tuning, identities := list(map(identity_of, own.values()))))
+        identities = list(map(identity_of, own.values()))
         for name, config in own.items():
             runs.add(config, name)
-        arm_names = dict.fromkeys(identities if search.name else (), search.name) | arm_names
+        if search.name:
+            named = arm_names.get(identities[0], search.name)
+            tuning.alike = [named, search.name] if named != search.name else []
+            arm_names |= dict.fromkeys(identities, search.name if search.name == study.baseline else named)
+        chosen.append((tuning, identities))
     adopt_stored_names(runs.configs, folder)
     run_names = {identity_of(config): name for name, config in runs.configs.items()}
     tunings = [tuning.model_copy(update={"runs": [run_names[each] for each in own]}) for tuning, own in chosen]

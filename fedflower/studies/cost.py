@@ -14,7 +14,7 @@ from fedflower.launch.preflight import local_inputs
 
 # Runs that differ only in these share one model, and one trial of its speed.
 _SAME_MODEL = keys_where(lambda key: not key.changes_step_cost)
-_SECONDS_BETWEEN_RUNS, _SECONDS_TO_START, _SECONDS_TO_REPORT = 1, 10, 5
+_SECONDS_BETWEEN_RUNS, _SECONDS_TO_START, _SECONDS_TO_REPORT = 0.5, 8, 5
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ def estimate(
         for name in names:
             try:
                 inputs = local_inputs(runs[name])
-                experiment = replace(experiment, inputs=inputs) if experiment else planning.on_its_device(inputs)
+                experiment = (
+                    replace(experiment, inputs=inputs) if experiment else Experiment.prepare(inputs, inputs.classes)
+                )
                 placement = planning.place(experiment)
                 speed = speed or planning.Speed.trial(experiment)
             except InputError as error:

@@ -13,7 +13,6 @@ from fedflower.config.options import key_of
 from fedflower.config.reference import read_where
 from fedflower.studies.expansion import ARM_NAME, TUNE, Axis, Study, expand
 from fedflower.studies.run_configs import SET_BY_THE_STUDY
-from fedflower.studies.run_configs import identity_of as identity_of
 from fedflower.studies.tuning import Choices, check_choices
 
 

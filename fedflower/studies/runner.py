@@ -40,9 +40,10 @@ class _Backlog:
         backlog = cls()
         for prefix, runs in ((_TRIAL, study.trials), ("", study.runs)):
             backlog.names += [prefix + name for name in runs]
-            mine: tuple[dict[str, Any], ...] = (backlog.pending, backlog.rounds_done, backlog.failures)
-            for own, found in zip(mine, take_stock(runs, folder / prefix), strict=True):
-                own |= {prefix + name: value for name, value in found.items()}
+            pending, rounds_done, failures = take_stock(runs, folder / prefix)
+            backlog.pending |= {prefix + name: config for name, config in pending.items()}
+            backlog.rounds_done |= {prefix + name: rounds for name, rounds in rounds_done.items()}
+            backlog.failures |= {prefix + name: why for name, why in failures.items()}
         return backlog
 
     def requests(self, folder: Path, skipped: Mapping[str, str], trials: bool) -> dict[str, Request]:

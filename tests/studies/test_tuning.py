@@ -109,6 +109,12 @@ def test_a_wider_grid_keeps_the_trials_and_leaves_the_earlier_choice_out(tmp_pat
     assert not any("was tried" in note for note in second.notes) and "latest tuning" in second.notes[-1]
 
 
+def test_an_arm_that_chooses_another_arms_value_shares_its_row(tmp_path, trained):
+    arms = [{"name": "Usual", "learning_rate": 0.1}, {"name": "Tuned"}]
+    study = finish(sweep({"learning_rate": [0, 0.1]}, arms, seeds=[0], samples_per_client=60), tmp_path)
+    assert len(trained) == 3 and "Once tuned, Usual and Tuned have the same settings" in study.notes[0]
+
+
 def test_arms_that_choose_other_values_in_each_task_still_meet_their_baseline(tmp_path, trained):
     arms = [{"name": "Plain"}, {"name": "Dyn", "strategy": "fed_dyn:FedDyn", "strategy_options": {"alpha": 0.1}}]
     tasks = [{"batch_size": size, "tune": {"learning_rate": [0, rate]}} for size, rate in ((10, 0.05), (20, 0.1))]
