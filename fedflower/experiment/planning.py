@@ -86,7 +86,8 @@ def place(experiment: Experiment) -> Placement:
     fitting = int((available - fixed) // per_worker)
     workers = config.workers or max(1, int(min(most_by_cores, useful, most, fitting)))
     if workers > fitting:
-        share = 0 if gpus else (available - fixed - per_worker + training) / training
+        is_by_batch = not gpus and config.dp_level != "image"  # a private step cuts its batch up
+        share = (available - fixed - per_worker + training) / training if is_by_batch else 0
         largest_batch = int(share * _batch_size(experiment))
         remedy = f"batch-size = {largest_batch} on one worker" if largest_batch >= 2 else "Only a smaller model"
         remedy = f"workers = {fitting}" if fitting > 0 else "A smaller cohort-size" if cohort > 1 else remedy
@@ -205,7 +206,7 @@ class Speed(StepTimes):
         """Where the workers will train. It opens no CUDA context in this process."""
         if not _trains_on_a_gpu(experiment.config):
             return cls.measured(experiment, min(given_cohort_size(experiment), _LARGEST_TRIED_COHORT))
-        clients = largest_cohort(experiment, len(free_gpu_memory()))
+        clients = largest_cohort(experiment, len(free_gpu_memory())) if suits_cohorts(experiment) else 1
         return cls(*astuple(tried_on_the_gpu(experiment.config, clients).times))
 
     def run_seconds(self, experiment: Experiment, placement: Placement) -> float:

@@ -16,7 +16,7 @@ from fedflower.base import machine
 from fedflower.base.errors import InputError, RunError
 from fedflower.base.text import counted
 from fedflower.client.resident_mixing import mix
-from fedflower.config import Config
+from fedflower.config import Config, Scalar
 from fedflower.experiment import cohort_trial
 from fedflower.experiment.cohorts import why_one_at_a_time
 from fedflower.experiment.inputs import Inputs
@@ -32,7 +32,7 @@ _RECIPE = {
     "strategy": "gossip", "samples-per-client": 100, "dirichlet-disjoint": False, "batch-size": 40, "pretrained": False,
     "report": False,
 }  # fmt: skip
-_ONE_PRIVATE_STEP = {
+_ONE_PRIVATE_STEP: dict[str, Scalar] = {
     "dp_level": "image", "local_steps": 1, "learning_rate": 1.0, "clip_norm": 0.0, "augment": "none", "num_clients": 4,
     "dirichlet_disjoint": True, "samples_per_client": 0,
 }  # fmt: skip
