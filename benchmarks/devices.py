@@ -1,11 +1,10 @@
-"""python -m benchmarks.devices [--devices N] [--rounds N] [--plain] [--checkout DIR] [--set KEY=VALUE]
+"""python -m benchmarks.devices [--devices N] [--rounds N] [--plain] [--set KEY=VALUE]
 
 The processor time that a round costs each device and the server, in a real fleet on loopback. It needs nginx.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.live_fleet import BIN_DIR, LiveFleet, kill_tree
+from tests.support.live_fleet import LiveFleet, kill_tree
 
 WARM_UP_ROUNDS = 2
 
@@ -43,13 +42,13 @@ def memory(roots: list[psutil.Process]) -> tuple[int, int]:
     return own, resident
 
 
-def measure(fleet: LiveFleet, folder: Path, rounds: int, checkout: Path, settings: list[str]) -> None:
+def measure(fleet: LiveFleet, folder: Path, rounds: int, settings: list[str]) -> None:
     count, last = len(fleet.spec.devices), WARM_UP_ROUNDS + rounds
     settings = [f"num-clients={count}", f"num-server-rounds={last + 1}", "fraction-train=1", "eval-every=0", *settings]
     command = [sys.executable, "-m", "fedflower", "run", "--superlink", "fleet", "--out", str(folder)]
     settings = ["samples-per-client=100", "dirichlet-disjoint=false", "local-epochs=1", *settings]
     command += [word for setting in settings for word in ("--set", setting)]
-    run = subprocess.Popen(command, cwd=checkout, env=fleet.env | {"PYTHONPATH": str(checkout)})
+    run = subprocess.Popen(command, env=fleet.env)
 
     def device(index: int) -> list[psutil.Process]:
         return [psutil.Process(fleet.device_process(index).pid), *fleet.trainers(index)]
@@ -86,13 +85,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--devices", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--plain", action="store_true", help="without the launcher that the units put on the PATH")
-    parser.add_argument("--checkout", type=Path, default=Path(__file__).parents[1], help="whose app to run")
+    parser.add_argument("--plain", action="store_true", help="under plain flower-supernode")
     parser.add_argument("--set", action="append", default=[], dest="settings")
     options = parser.parse_args()
-    environment = {"PATH": f"{BIN_DIR}:{os.defpath}"} if options.plain else {}
-    with tempfile.TemporaryDirectory() as scratch, LiveFleet(Path(scratch), options.devices, env=environment) as fleet:
-        measure(fleet, Path(scratch, "run"), options.rounds, options.checkout.resolve(), options.settings)
+    plain = range(options.devices if options.plain else 0)
+    with tempfile.TemporaryDirectory() as scratch, LiveFleet(Path(scratch), options.devices, plain=plain) as fleet:
+        measure(fleet, Path(scratch, "run"), options.rounds, options.settings)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""The ClientApp. On a device, Flower imports this anew for every message, so all that is heavy is imported late."""
+"""The ClientApp. Plain `flower-supernode` imports this anew for every message, so all that is heavy comes late."""
 
 import gc
+import os
 import sys
 from logging import WARNING
 from pathlib import Path
@@ -59,7 +60,7 @@ def _warm_trainer(context: Context) -> WarmTrainer | None:
         return None
     gc.freeze()  # this process is about to end, and a last collection of all Flower's modules is wasted time
     try:
-        return WarmTrainer(context)
+        return WarmTrainer(context.run_id, context.node_id, context.node_config, os.getppid())
     except OSError as error:
         log(WARNING, "Every message will import PyTorch again: %s", error)
         return None

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from fedflower.base.errors import InputError, did_you_mean
 SEARCH_PATH = "FEDFLOWER_PLUGIN_PATH"
 """How a command hands its own `sys.path` to the server and the workers that it starts."""
 
+guards: list[Callable[[str], None]] = []
+"""On a device, these raise for a plug-in that its site has not approved."""
+
 
 def is_plugin(name: str) -> bool:
     module, colon, attribute = name.rpartition(":")
@@ -23,10 +27,16 @@ def is_plugin(name: str) -> bool:
     return bool(colon) and attribute.isidentifier() and (is_module or module.endswith(".py"))
 
 
+def check_allowed(spec: str) -> None:
+    for guard in guards:
+        guard(spec)
+
+
 def load_object(spec: str, key: str) -> Any:
     """Import `module:attribute`, from the environment or the current directory. `key` is for the message."""
     if not is_plugin(spec):
         raise InputError(f"{key} = {spec!r} is not of the form module:name, as in my_code:build.")
+    check_allowed(spec)
     module_name, _, attribute = spec.rpartition(":")
     _extend_search_path()
     try:
@@ -64,7 +74,7 @@ def source_files(spec: str) -> dict[str, Path]:
     module, _, attribute = spec.rpartition(":")
     script = _script_of(spec)
     files: dict[str, Path] = {script.name: script} if script else {}
-    waiting = _imported_by(scripts.definitions_source(script, attribute), "") if script else [module]
+    waiting = imported_by(scripts.definitions_source(script, attribute), "") if script else [module]
     while waiting:
         top, *inner = parts = waiting.pop().split(".")
         is_own = not script and top == module.partition(".")[0]
@@ -76,8 +86,17 @@ def source_files(spec: str) -> dict[str, Path]:
         waiting += [".".join(parts[:-1])] if inner and top != "fedflower" else []
         if (file := _module_file(root.joinpath(*parts))) and (name := file.relative_to(root).as_posix()) not in files:
             files[name] = file
-            waiting += _imported_by(file.read_bytes(), ".".join(file.relative_to(root).parent.parts))
+            waiting += imported_by(file.read_bytes(), ".".join(file.relative_to(root).parent.parts))
     return files
+
+
+def loose_files(spec: str) -> dict[str, Path]:
+    """The files, where they can be copied elsewhere. A package, or code that opens files beside itself, cannot."""
+    files = source_files(spec)
+    is_bound = any(
+        "/" in name or is_installed(file) or b"__file__" in file.read_bytes() for name, file in files.items()
+    )
+    return {} if is_bound else files
 
 
 def _module_file(stem: Path) -> Path | None:
@@ -110,7 +129,7 @@ def _root_of(top_module: str) -> Path | None:
     return next((Path(place).parent for place in places or () if place), None)
 
 
-def _imported_by(source: bytes, package: str) -> list[str]:
+def imported_by(source: bytes, package: str) -> list[str]:
     try:
         tree = ast.parse(source)
     except SyntaxError:  # importing it will say so

@@ -39,7 +39,7 @@ def init(
     dataset: Annotated[str | None, typer.Option(metavar="PATH", help="Where each device keeps its own data.")] = None,
     user: Annotated[str, typer.Option(metavar="NAME", help="The account that runs the services.")] = "fedflower",
     bin_dir: Annotated[
-        str, typer.Option(metavar="PATH", help="Where each machine has Flower's programs.")
+        str, typer.Option(metavar="PATH", help="Where each machine has fedflower's programs.")
     ] = "/opt/fedflower/bin",
     install_dir: Annotated[
         str, typer.Option(metavar="PATH", help="Where each machine will keep its part of DIR.")
@@ -141,7 +141,7 @@ def status(
         typer.Option(metavar="RUN_DIR", help="Take the rounds from this run, not from the server's latest."),
     ] = None,
 ) -> None:
-    """Show who is online, and each device's last round, its time and its last failure.
+    """Show who is online, and each device's last round, its time and its last failure or refusal.
 
     The rounds come from run folders, which lie on the server. Elsewhere, give a copy of one with --run.
 
@@ -151,7 +151,7 @@ def status(
     """
     from fedflower.fleet.control import connect
     from fedflower.fleet.keys import expiry
-    from fedflower.fleet.status import device_statuses, latest_runs, render_statuses
+    from fedflower.fleet.status import add_refusals, device_statuses, latest_runs, render_statuses
     from fedflower.fleet.stored import StoredFleet
     from fedflower.runs.reader import load_run
 
@@ -159,6 +159,7 @@ def status(
     with connect(stored) as control:
         runs = [load_run(run)] if run else latest_runs(stored, control)
         statuses = device_statuses(stored, control.nodes(), runs)
+        add_refusals(statuses, control.failed_runs())
     typer.echo(render_statuses(statuses))
     if not runs:
         typer.echo(
@@ -179,8 +180,8 @@ def renew(
 ) -> None:
     """Renew the certificates for ten years, with a new key for the server.
 
-    The devices keep their keys, and stay connected with their old ca.crt until it expires. The command prints what to
-    copy where.
+    The devices keep their keys, and stay connected with their old ca.crt until it expires. The units of an earlier
+    release are brought up to date. The command prints what to copy where.
 
     \b
     Example:
@@ -196,6 +197,24 @@ def renew(
     changes.renew(stored, ca_key)
     steps = render_renewal_steps(stored.spec(), old_expiry)
     typer.echo(f"Renewed until {expiry(stored.ca_certificate()):%Y-%m-%d}.\n\n{steps}")
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(
+    context: typer.Context,
+    operator: Annotated[Path, typer.Option(metavar="FILE", help="The hash of the operator's credential.")],
+) -> None:
+    """Be the fleet's SuperLink, which only the operator can give a run. The server's unit starts this.
+
+    All other options are those of flower-superlink.
+
+    \b
+    Example:
+      fedflower fleet serve --operator operator.sha256 --enable-supernode-auth --database state.db ...
+    """
+    from fedflower.fleet import superlink
+
+    superlink.serve(operator, context.args)
 
 
 def _split(names: list[str]) -> list[str]:

@@ -37,6 +37,7 @@ _GISTS = {
     "out of memory": "out of memory",
     "can't allocate memory": "out of memory",
     "CUDA error": "its GPU has failed",
+    "cuDNN": "its GPU has failed",
 }
 _KEYS = re.compile(
     r"(?<![\w./\\-])((?:image|label|client|split|group)-column|image-(?:folder|size)|test-(?:split|share)"

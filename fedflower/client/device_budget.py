@@ -59,7 +59,7 @@ class DeviceBudget:
     def check_run(self, config: Config) -> None:
         if self.epsilon is not None and config.dp_level != "image":
             raise TellableError(
-                f"Its --node-config sets dp-epsilon = {self.epsilon:g}, so it takes part only with dp-level = image."
+                f"It has its own dp-epsilon = {self.epsilon:g}, so it takes part only with dp-level = image."
             )
 
     def count(self, run_id: str, client: int, images: int, count_epsilon: float) -> int:
@@ -86,6 +86,10 @@ class DeviceBudget:
             self._write(books)
         return turns.total()
 
+    def spent(self) -> float:
+        """Over all runs. It writes nothing, so that root can ask without leaving a file of its own."""
+        return _spent(self._read().values(), self.delta)
+
     def refusal(self) -> TellableError:
         return TellableError(f"another turn would take it past its own dp-epsilon = {self.epsilon:g} for all runs")
 
@@ -96,11 +100,13 @@ class DeviceBudget:
     def _books(self) -> Iterator[dict[str, _Entry]]:
         make_state_folder(self.file.parent)
         with FileLock(self.file.with_suffix(".lock"), mode=0o600):
-            try:
-                books = _BOOKS.validate_json(self.file.read_bytes()) if self.file.exists() else {}
-            except ValidationError:
-                raise TellableError("its privacy-spent.json is damaged, so it cannot tell what it has spent") from None
-            yield books
+            yield self._read()
+
+    def _read(self) -> dict[str, _Entry]:
+        try:
+            return _BOOKS.validate_json(self.file.read_bytes()) if self.file.exists() else {}
+        except ValidationError:
+            raise TellableError("its privacy-spent.json is damaged, so it cannot tell what it has spent") from None
 
     def _write(self, books: dict[str, _Entry]) -> None:
         write_json(self.file, {run: each.model_dump() if each.count else each.turns for run, each in books.items()})

@@ -6,17 +6,19 @@ from flwr.app import UserConfig
 
 import fedflower
 from fedflower.base.errors import InputError, did_you_mean
-from fedflower.client.causes import TellableError, cause_of, is_simulated
+from fedflower.base.plugins import check_allowed
+from fedflower.client.causes import TellableError, cause_of, is_simulated, log
 from fedflower.client.device_budget import NODE_KEYS, DeviceBudget
 from fedflower.client.frozen_weights import kept_checksums
-from fedflower.client.own_images import own_images, told_notes
+from fedflower.client.own_images import OwnImages, own_images, told_notes
+from fedflower.client.site_rules import LEAST_IMAGES, least_images
 from fedflower.client.state import close_state, state_folder
 from fedflower.client.warm import IDLE_KEY, idle_seconds
 from fedflower.config import DEVICE_DATA, Config
 from fedflower.data import relabel
 from fedflower.protocol.nodes import NodeQuery, NodeReport
 
-_KEYS = ("partition-id", "num-partitions", "dataset", "state-dir", *NODE_KEYS)
+_KEYS = ("partition-id", "num-partitions", "dataset", "state-dir", LEAST_IMAGES, *NODE_KEYS)
 
 
 def device_budget(node_config: UserConfig) -> DeviceBudget | None:
@@ -25,10 +27,10 @@ def device_budget(node_config: UserConfig) -> DeviceBudget | None:
 
 
 def describe(node_config: UserConfig, query: NodeQuery) -> NodeReport:
-    import torch
+    from fedflower.training.device import has_gpu, why_no_gpu
 
     name = str(node_config.get("device-name", ""))
-    report = NodeReport(version=fedflower.__version__, name=name, has_cuda=torch.cuda.is_available())
+    report = NodeReport(version=fedflower.__version__, name=name, has_cuda=has_gpu())
     try:
         report.partition_id = _partition_id(node_config)
         if idle_seconds(node_config) is None:
@@ -36,6 +38,12 @@ def describe(node_config: UserConfig, query: NodeQuery) -> NodeReport:
         if is_simulated():
             _describe_simulation(report, node_config, query)
         config = _settings(query)
+        for spec in query.plugins:
+            check_allowed(spec)
+        if config.device != "cpu" and (gpu_problem := why_no_gpu()):
+            report.gpu_problem = gpu_problem
+            if not is_simulated():
+                log(gpu_problem)
         if budget := device_budget(node_config):
             close_state(node_config)
             budget.check_run(config)
@@ -62,13 +70,24 @@ def _describe_own_images(
 ) -> None:
     own = own_images(node_config, config, query, query.fingerprints)
     report.own_fingerprint = own.fingerprint
+    report.own_notes = _small_classes_note(own, node_config)
     if config.dp_level == "none":
-        report.own_classes, report.own_notes = own.dataset.classes, told_notes(own.dataset)
+        report.own_classes, report.own_notes = own.dataset.classes, told_notes(own.dataset) + report.own_notes
         return
     relabel(own.dataset, query.classes)  # it tells no class, so it has to check them itself
     if budget and query.count_for is not None:
         images, epsilon = len(own.rows.train), query.count_epsilon
         report.own_count = budget.count(query.run_id, query.count_for, images, epsilon) if epsilon else images
+
+
+def _small_classes_note(own: OwnImages, node_config: UserConfig) -> tuple[str, ...]:
+    if (least := least_images(node_config)) == 1:
+        return ()
+    from fedflower.client.site_demands import without_small_classes
+
+    if not len(without_small_classes(own.dataset, own.rows._replace(test=None), own.config, node_config)[1].train):
+        raise TellableError(f"Its policy demands {least} images behind any statistic, and no class there has as many.")
+    return (f"Its policy leaves out any class with fewer than {least} training, validation or test images there.",)
 
 
 def _partition_id(node_config: UserConfig) -> int:

@@ -1,6 +1,6 @@
 """Hand a message to the device's trainer, and start one if need be.
 
-Flower starts a new ClientApp process for every message, so this module must stay quick to import.
+Plain `flower-supernode` starts a new ClientApp process for every message, so this module must stay quick to import.
 """
 
 import json
@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context, MessageType, RecordDict
+from flwr.app import MessageType, RecordDict, UserConfig
 
 from fedflower.client import wire
 from fedflower.client.deadline import GRACE_SECONDS
@@ -54,14 +54,16 @@ def private_folder() -> Path:
 class WarmTrainer:
     """A SuperNode has one trainer at a time, and a trainer serves one run. OSError means that it can have none."""
 
-    def __init__(self, context: Context) -> None:
-        self._node_config = dict(context.node_config)
-        self._supervisor = os.getppid()
-        self._address = private_folder() / f"{self._supervisor}-{context.node_id:x}"
+    def __init__(
+        self, run: int, node: int, node_config: UserConfig, supervisor: int, approved: dict[str, Any] | None = None
+    ) -> None:
+        """It ends with the process `supervisor`. With `approved`, it imports only the plug-ins pinned there."""
+        self._node_config, self._supervisor, self._approved = dict(node_config), supervisor, approved
+        self._address = private_folder() / f"{supervisor}-{node:x}"
         self._card = self._address.with_suffix(".json")
         if len(bytes(self._address)) > _MAX_ADDRESS_BYTES:
             raise OSError(f"{self._address} is too long for a socket; set TMPDIR to a shorter path")
-        self._identity = [context.run_id, sys.executable, os.getcwd(), list(map(str, sys.path))]
+        self._identity = [run, sys.executable, os.getcwd(), list(map(str, sys.path)), approved]
 
     def answer(self, kind: str, content: RecordDict) -> RecordDict:
         timeout = _QUERY_SECONDS if kind == MessageType.QUERY else _client_timeout(content)
@@ -133,7 +135,8 @@ class WarmTrainer:
                 "listener": listener.fileno(),
                 "files": [str(self._address), str(self._card)],
                 "supervisor": self._supervisor,
-                "idle-seconds": idle_seconds(self._node_config),
+                "idle-seconds": idle_seconds(self._node_config) or _GREETING_SECONDS,
+                "approved": self._approved,
             }
             command = [sys.executable, "-c", _START, json.dumps(start), *map(str, sys.path)]
             process = subprocess.Popen(

@@ -14,6 +14,7 @@ from flwr.app import RecordDict
 
 from fedflower.client import wire
 from fedflower.client.answers import answer
+from fedflower.client.approved_code import load_only
 from fedflower.client.causes import cause_of
 
 
@@ -22,6 +23,8 @@ def main() -> None:
     start = json.loads(sys.argv[1])
     files = [Path(name) for name in start["files"]]
     threading.Thread(target=_leave_with, args=(start["supervisor"], files), daemon=True).start()
+    if approved := start["approved"]:
+        load_only(approved["pins"], Path(approved["copies"]))
     listener = socket.socket(fileno=start["listener"])
     listener.set_inheritable(False)
     listener.settimeout(start["idle-seconds"])

@@ -7,19 +7,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.base.limits import check_size
-from fedflower.fleet import layout
+from fedflower.fleet import layout, policy
 from fedflower.fleet.control import Control
-from fedflower.fleet.folder import EXECUTABLE, PRIVATE, File, device_files, launcher_file, replace_files
+from fedflower.fleet.credential import make_token
+from fedflower.fleet.folder import EXECUTABLE, PRIVATE, File, credential_files, device_files, replace_files
 from fedflower.fleet.keys import KeyPair, renew_certificates
 from fedflower.fleet.operator_files import register_call
-from fedflower.fleet.services import SUPERLINK_NAME, supernode_service
+from fedflower.fleet.services import SUPERLINK_NAME, superlink_program, supernode_service
 from fedflower.fleet.spec import MAX_DEVICES, Device, FleetSpec, make_device
-from fedflower.fleet.stored import StoredFleet
-from fedflower.fleet.systemd import read_setting, render_variable, with_private_state
+from fedflower.fleet.stored import StoredFleet, options_of
+from fedflower.fleet.systemd import read_setting, render_variable, with_command, with_private_state
 
 _SCRIPT = layout.OPERATOR / layout.REGISTER_SCRIPT
 
@@ -74,7 +75,7 @@ def remove_devices(fleet: StoredFleet, control: Control, names: Sequence[str]) -
 
 
 def renew(fleet: StoredFleet, ca_key: Path | None = None) -> None:
-    """New certificates from the same authority. The devices keep their keys. Older units are brought up to date."""
+    """New certificates from the same authority, and older units brought up to date. Only the server's key changes."""
     with _locked(fleet):
         spec, key_file = fleet.spec(), ca_key or fleet.folder / layout.AUTHORITY / layout.CA_KEY
         if not key_file.is_file():
@@ -89,11 +90,16 @@ def renew(fleet: StoredFleet, ca_key: Path | None = None) -> None:
         files = [File(part / layout.CA_CERTIFICATE, authority.public) for part in parts]
         files.append(File(layout.SERVER / layout.SERVER_KEY, server.private, PRIVATE))
         files.append(File(layout.SERVER / layout.SERVER_CERTIFICATE, server.public))
-        unit = layout.SERVER / f"{SUPERLINK_NAME}.service"
-        files.append(File(unit, with_private_state(fleet.text(unit))))
+        files += [
+            _guarded_superlink(fleet, spec),
+            *credential_files(fleet.superlink_address(), fleet.token() or make_token()),
+        ]
         for device in spec.devices:
-            files += [launcher_file(device), _unit_with_launcher(fleet, spec, device)]
+            example = File(layout.device_folder(device) / layout.POLICY_EXAMPLE, policy.EXAMPLE)
+            files += [example, _guarded_device(fleet, spec, device)]
         replace_files(fleet.folder, files)
+        for device in spec.devices:
+            _delete_launcher(fleet.folder / layout.device_folder(device))
 
 
 def _common_dataset(devices: Sequence[Device]) -> str:
@@ -107,22 +113,45 @@ def _delete_files(fleet: StoredFleet, name: str) -> None:
     kept = (line for line in fleet.text(_SCRIPT).splitlines(keepends=True) if not line.startswith(f"register {name} "))
     replace_files(fleet.folder, [File(_SCRIPT, "".join(kept), EXECUTABLE)])
     own = fleet.folder / layout.DEVICES / name
-    for file in (layout.CA_CERTIFICATE, layout.DEVICE_KEY, layout.LAUNCHER, fleet.unit_file(name).name):
+    for file in (layout.CA_CERTIFICATE, layout.DEVICE_KEY, layout.POLICY_EXAMPLE, fleet.unit_file(name).name):
         (own / file).unlink(missing_ok=True)
-    for folder in (own / layout.LAUNCHER.parent, own):
-        with suppress(OSError):  # it stays where it holds files of the operator's
-            folder.rmdir()
+    _delete_launcher(own)
+    with suppress(OSError):
+        own.rmdir()
     (fleet.folder / layout.OPERATOR / layout.PUBLIC_KEYS / f"{name}.pub").unlink()
 
 
-def _unit_with_launcher(fleet: StoredFleet, spec: FleetSpec, device: Device) -> File:
-    """Changes only a PATH that is as the first release wrote it, and so keeps the operator's edits."""
-    unit, path = fleet.text(fleet.unit_file(device.name)), supernode_service(spec, device).environment["PATH"]
-    if f"PATH={path}" not in read_setting(unit, "Environment"):
-        unit = unit.replace(
-            render_variable("PATH", path.partition(":")[2]) + "\n", render_variable("PATH", path) + "\n"
+def _guarded_superlink(fleet: StoredFleet, spec: FleetSpec) -> File:
+    path = layout.SERVER / f"{SUPERLINK_NAME}.service"
+    unit = with_private_state(fleet.text(path))
+    program, *options = read_setting(unit, "ExecStart")
+    is_old = program.endswith("/flower-superlink")
+    return File(path, with_command(unit, [*superlink_program(spec), *options]) if is_old else unit)
+
+
+def _guarded_device(fleet: StoredFleet, spec: FleetSpec, device: Device) -> File:
+    """It keeps the operator's edits. The options for Flower's local port go, since there is none any more."""
+    path, service = fleet.unit_file(device.name), supernode_service(spec, device)
+    unit = with_private_state(fleet.text(path))
+    if not (command := read_setting(unit, "ExecStart"))[0].endswith("/flower-supernode"):
+        return File(path, unit)
+    options, given = options_of(service.command), options_of([*command, ""])
+    if unknown := sorted(given.keys() - options.keys() - {"--host", "--port"}):
+        raise InputError(
+            f"{fleet.folder / path} has {unknown[0]}, which `fedflower site serve` lacks. Take it out, and renew again."
         )
-    return File(fleet.unit_file(device.name), with_private_state(unit))
+    program = [str(PurePosixPath(command[0]).with_name("fedflower")), *service.command[1:3]]
+    words = [f"{option}={given.get(option, value)}" for option, value in options.items()]
+    launcher = spec.install_dir / layout.device_folder(device) / layout.OLD_LAUNCHER.parent
+    plain_path = service.environment["PATH"]
+    unit = unit.replace(render_variable("PATH", f"{launcher}:{plain_path}"), render_variable("PATH", plain_path))
+    return File(path, with_command(unit, [*program, *words], may_use_gpu=True))
+
+
+def _delete_launcher(own: Path) -> None:
+    (own / layout.OLD_LAUNCHER).unlink(missing_ok=True)
+    with suppress(OSError):  # a folder stays where it holds files of the operator's
+        (own / layout.OLD_LAUNCHER.parent).rmdir()
 
 
 @contextmanager

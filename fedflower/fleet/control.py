@@ -2,15 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
+from typing import NamedTuple
 
 import httpx
 from flwr.proto.control_pb2 import ListNodesRequest, ListRunsRequest, RegisterNodeRequest, UnregisterNodeRequest
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 
 from fedflower.base.errors import RunError
 from fedflower.fleet import layout
 from fedflower.fleet.stored import StoredFleet
+
+
+class FailedRun(NamedTuple):
+    ended: datetime
+    error: str
+
+
+class _Credential:
+    def __init__(self, fleet: StoredFleet) -> None:
+        self._headers = {"authorization": f"Bearer {token}"} if (token := fleet.token()) else {}
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        context.request.headers.update(self._headers)
+        return call_next(context)
 
 
 class Control:
@@ -27,6 +44,14 @@ class Control:
     def unregister(self, node_id: int) -> None:
         self._client.UnregisterNode(UnregisterNodeRequest(node_id=node_id))
 
+    def failed_runs(self) -> list[FailedRun]:
+        """Newest first."""
+        runs = self._client.ListRuns(ListRunsRequest()).run_dict.values()
+        failed = (run for run in runs if run.status.sub_status == "failed" and run.finished_at)
+        return sorted(
+            (FailedRun(datetime.fromisoformat(run.finished_at), run.status.details) for run in failed), reverse=True
+        )
+
     def run_folders(self) -> set[str]:
         """The folders that runs were told to write, as paths on the server."""
         runs = self._client.ListRuns(ListRunsRequest()).run_dict.values()
@@ -38,7 +63,9 @@ class Control:
 def connect(fleet: StoredFleet) -> Iterator[Control]:
     address, certificate = fleet.superlink_address(), fleet.ca_certificate().encode()
     try:
-        with ControlHttpClient.from_server_address(address, False, certificate, interceptors=[]) as client:
+        with ControlHttpClient.from_server_address(
+            address, False, certificate, interceptors=[_Credential(fleet)]
+        ) as client:
             yield Control(client)
     except httpx.HTTPStatusError as error:
         raise RunError(f"The SuperLink at {address} refused: {error.response.text:.300}") from None

@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from fedflower.base.errors import InputError
-from fedflower.fleet import layout
+from fedflower.fleet import layout, policy
+from fedflower.fleet.credential import hash_of, make_token, render_credentials
 from fedflower.fleet.keys import make_certificates, make_device_key
 from fedflower.fleet.operator_files import render_connection, render_register_script
 from fedflower.fleet.proxy import render_proxy_config
@@ -69,6 +70,7 @@ def _fleet_files(fleet: FleetSpec, folder: Path) -> Iterator[File]:
     connection = render_connection(fleet, folder / layout.OPERATOR / layout.CA_CERTIFICATE)
     yield File(layout.OPERATOR / layout.FLOWER_CONFIG, connection)
     yield File(layout.OPERATOR / layout.REGISTER_SCRIPT, render_register_script(fleet), EXECUTABLE)
+    yield from credential_files(fleet.superlink_address, make_token())
 
     for device in fleet.devices:
         yield from device_files(fleet, device, authority.public)
@@ -80,13 +82,13 @@ def device_files(fleet: FleetSpec, device: Device, ca_certificate: str) -> Itera
     yield File(own / layout.CA_CERTIFICATE, ca_certificate)
     yield File(own / layout.DEVICE_KEY, key.private, PRIVATE)
     yield File(own / f"{supernode.name}.service", render_unit(supernode, fleet.user))
-    yield launcher_file(device)
+    yield File(own / layout.POLICY_EXAMPLE, policy.EXAMPLE)
     yield File(layout.OPERATOR / layout.public_key_file(device), key.public)
 
 
-def launcher_file(device: Device) -> File:
-    script = Path(__file__).with_name("launcher.py").read_text("utf-8")
-    return File(layout.device_folder(device) / layout.LAUNCHER, script, EXECUTABLE)
+def credential_files(address: str, token: str) -> Iterator[File]:
+    yield File(layout.OPERATOR / layout.CREDENTIALS, render_credentials(address, token), PRIVATE)
+    yield File(layout.SERVER / layout.OPERATOR_HASH, hash_of(token.encode()) + "\n")
 
 
 def replace_files(folder: Path, files: Iterable[File]) -> None:

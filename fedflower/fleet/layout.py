@@ -18,7 +18,12 @@ PROXY_CONFIG = "nginx.conf"
 FLOWER_CONFIG = "config.toml"
 REGISTER_SCRIPT = "register.sh"
 PUBLIC_KEYS = "keys"
-LAUNCHER = PurePosixPath("bin", "flwr-clientapp")
+CREDENTIALS = "credentials.yaml"  # Flower's name for it
+OPERATOR_HASH = "operator.sha256"
+# Only a device has these two, so no copy of the operator's folder can overwrite what its staff have decided.
+POLICY, PLUGINS = "policy.toml", "plugins"
+POLICY_EXAMPLE = "policy.example.toml"
+OLD_LAUNCHER = PurePosixPath("bin", "flwr-clientapp")
 
 
 def device_folder(device: Device) -> PurePosixPath:

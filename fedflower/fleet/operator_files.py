@@ -12,7 +12,7 @@ from fedflower.fleet.spec import Device, FleetSpec
 CONNECTION = "fleet"
 
 _CONNECTION_HEADER = """\
-# Set FLWR_HOME to this folder, or copy the table below into ~/.flwr/config.toml.
+# Set FLWR_HOME to this folder. Flower then also finds credentials.yaml, whose entries name the address below.
 # From another machine, open a tunnel first: ssh -N -L {port}:{address} {host}
 # Flower needs the certificate's absolute path: correct it if you move this folder.
 

@@ -25,7 +25,7 @@ DEVICE_ROUTES = {
 
 _CONFIG = """\
 # Belongs in nginx's http block, for instance as /etc/nginx/conf.d/fedflower.conf.
-# Whoever reaches the SuperLink's control routes can run code on the server and on every device.
+# The SuperLink's other routes start runs, and so run code on the server. They stay off the network.
 # Each location below matches one path and forwards that fixed path, whatever spelling the client used.
 
 upstream fedflower_superlink {{

@@ -20,13 +20,14 @@ class Service:
     command: list[str]
     environment: dict[str, str]
     working_dir: PurePosixPath
+    may_use_gpu: bool = False
 
 
 def superlink_service(fleet: FleetSpec) -> Service:
     files, state = fleet.install_dir / layout.SERVER, fleet.state_dir / layout.SERVER
     command = [
-        str(fleet.bin_dir / "flower-superlink"),
-        # Whoever reaches this port can start a run, so only the proxy faces the network.
+        *superlink_program(fleet),
+        # Only the proxy faces the network.
         f"--host={LOOPBACK}",
         f"--port={fleet.superlink_port}",
         f"--ssl-ca-certfile={files / layout.CA_CERTIFICATE}",
@@ -40,24 +41,27 @@ def superlink_service(fleet: FleetSpec) -> Service:
     return Service(SUPERLINK_NAME, "fedflower SuperLink", command, _environment(fleet, state), state)
 
 
+def superlink_program(fleet: FleetSpec) -> list[str]:
+    """Flower's own options follow these words."""
+    operator_hash = fleet.install_dir / layout.SERVER / layout.OPERATOR_HASH
+    return [str(fleet.bin_dir / "fedflower"), "fleet", "serve", f"--operator={operator_hash}"]
+
+
 def supernode_service(fleet: FleetSpec, device: Device) -> Service:
     files, state = fleet.install_dir / layout.device_folder(device), fleet.state_dir / layout.device_folder(device)
     defaults = {"partition-id": device.partition_id, "device-name": device.name, "state-dir": str(state / "state")}
     node_config = {**defaults, **device.node_config}
     command = [
-        str(fleet.bin_dir / "flower-supernode"),
+        *(str(fleet.bin_dir / "fedflower"), "site", "serve"),
+        f"--policy={files / layout.POLICY}",
         f"--superlink={fleet.public_address}",
         f"--root-certificates={files / layout.CA_CERTIFICATE}",
         f"--auth-supernode-private-key={files / layout.DEVICE_KEY}",
-        f"--host={LOOPBACK}",
-        f"--port={device.port}",
         "--node-config",
         " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in node_config.items()),
     ]
-    environment = _environment(fleet, state)
-    if ":" not in str(files):
-        environment["PATH"] = f"{files / layout.LAUNCHER.parent}:{environment['PATH']}"
-    return Service(supernode_name(device.name), f"fedflower device {device.name}", command, environment, state)
+    name, description = supernode_name(device.name), f"fedflower device {device.name}"
+    return Service(name, description, command, _environment(fleet, state), state, may_use_gpu=True)
 
 
 def supernode_name(device_name: str) -> str:

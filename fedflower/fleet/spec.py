@@ -9,8 +9,8 @@ from pathlib import PurePosixPath
 from fedflower.base.errors import InputError
 
 LOOPBACK = "127.0.0.1"
-FIRST_DEVICE_PORT = 9094  # Flower's default
 MAX_DEVICES = 10_000
+INSTALL_DIR = PurePosixPath("/etc/fedflower")
 SYSTEMD_STATE_ROOT = PurePosixPath("/var/lib")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
@@ -24,11 +24,10 @@ IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 @dataclass(frozen=True)
 class Device:
-    """One SuperNode. `port` is its private port on loopback; `node_config` adds to or replaces the default keys."""
+    """One SuperNode. `node_config` adds to or replaces the default keys."""
 
     name: str
     partition_id: int
-    port: int
     node_config: Mapping[str, str | int | float | bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -37,7 +36,6 @@ class Device:
                 f"{self.name!r} cannot name a device. Use up to 63 ASCII letters, digits, '.', '_' and '-', "
                 "starting with a letter or a digit."
             )
-        _check_port(f"The port of device {self.name!r}", self.port)
         for key, value in self.node_config.items():
             if not _NAME.fullmatch(key):
                 raise InputError(f"{key!r} cannot be a node-config key. Use letters, digits and '-'.")
@@ -55,7 +53,7 @@ class FleetSpec:
     listen: str | None = None
     user: str = "fedflower"
     bin_dir: PurePosixPath = field(default=PurePosixPath("/opt/fedflower/bin"))
-    install_dir: PurePosixPath = field(default=PurePosixPath("/etc/fedflower"))
+    install_dir: PurePosixPath = INSTALL_DIR
     state_dir: PurePosixPath = SYSTEMD_STATE_ROOT / "fedflower"
 
     def __post_init__(self) -> None:
@@ -104,8 +102,7 @@ def make_devices(count: int | None, names: Sequence[str] | None, dataset: str | 
 def make_device(name: str, partition_id: int, dataset: str | None) -> Device:
     if dataset is not None:
         _check_path("--dataset", PurePosixPath(dataset))
-    # Distinct ports let several devices share a machine.
-    return Device(name, partition_id, FIRST_DEVICE_PORT + partition_id, {} if dataset is None else {"dataset": dataset})
+    return Device(name, partition_id, {} if dataset is None else {"dataset": dataset})
 
 
 def parse_ip(text: str) -> IPAddress | None:

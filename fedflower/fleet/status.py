@@ -11,7 +11,8 @@ from flwr.proto.node_pb2 import NodeInfo
 from fedflower.base.errors import InputError
 from fedflower.base.text import printable
 from fedflower.fleet import layout
-from fedflower.fleet.control import Control
+from fedflower.fleet.control import Control, FailedRun
+from fedflower.fleet.refusals import refusals_in
 from fedflower.fleet.stored import StoredFleet
 from fedflower.runs.reader import Run, load_run
 
@@ -45,6 +46,16 @@ def device_statuses(fleet: StoredFleet, nodes: Iterable[NodeInfo], runs: Sequenc
         state = f"{_state(node)}; its key is not in this folder (node {node.node_id})"
         statuses.append(DeviceStatus(printable(node.name) or str(node.node_id), None, state))
     return statuses
+
+
+def add_refusals(statuses: Iterable[DeviceStatus], failed: Sequence[FailedRun]) -> None:
+    """A run that a device refused has no rounds. Its refusal stands until the device has trained again."""
+    refused = [(run.ended, refusals_in(run.error)) for run in failed[:_MOST_RUNS]]
+    for status in statuses:
+        trained = (status.run / "metrics.jsonl").stat().st_mtime if status.run else 0
+        for ended, reasons in reversed(refused):
+            if (reason := reasons.get(status.name.casefold())) and ended.timestamp() > trained:
+                status.failure = f"refused on {ended.astimezone():%Y-%m-%d %H:%M}: {printable(reason)}"
 
 
 def latest_runs(fleet: StoredFleet, control: Control) -> list[Run]:

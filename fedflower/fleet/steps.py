@@ -16,7 +16,7 @@ def render_steps(fleet: FleetSpec, folder: Path) -> str:
     proxy_config = fleet.install_dir / layout.SERVER / layout.PROXY_CONFIG
     operator = folder / layout.OPERATOR
     steps = {
-        f"On every machine, install fedflower so that Flower's programs are in {fleet.bin_dir}. Then, as root:": [
+        f"On every machine, install fedflower so that its programs are in {fleet.bin_dir}. Then, as root:": [
             shlex.join(["useradd", "--system", "--create-home", "--home-dir", str(fleet.state_dir), fleet.user]),
         ],
         f"Copy {layout.SERVER}/ to the server. Beside it, as root:": [
@@ -55,15 +55,16 @@ def render_renewal_steps(fleet: FleetSpec, old_expiry: datetime) -> str:
         return [*_install(fleet, part, service)[1:-1], f"systemctl daemon-reload && systemctl restart {service.name}"]
 
     steps = {
-        f"Between runs, copy {layout.SERVER}/ to the server. Beside it, as root:": [
+        f"Between runs, install this fedflower on the server, and copy {layout.SERVER}/ there. Beside it, as root:": [
             *again(layout.SERVER, superlink_service(fleet)),
             "systemctl reload nginx",
         ]
     }
     for first in fleet.devices[:1]:
         title = (
-            f"A device's old {layout.CA_CERTIFICATE} is good until {old_expiry:%Y-%m-%d}. Before then, copy each "
-            f"folder of {layout.DEVICES}/ to its device. Beside it, as root (here for {first.name}):"
+            f"Install this fedflower on each device, and copy its folder of {layout.DEVICES}/ there. Until then it "
+            f"goes on as it is, with a {layout.CA_CERTIFICATE} that is good until {old_expiry:%Y-%m-%d}. Beside the "
+            f"folder, as root (here for {first.name}):"
         )
         steps[title] = again(layout.device_folder(first), supernode_service(fleet, first))
     return _numbered(steps)
@@ -80,6 +81,7 @@ def _install(fleet: FleetSpec, part: PurePosixPath, service: Service) -> list[st
     commands = [
         ["mkdir", "-p", str(target.parent)],
         ["cp", "-r", part.name, f"{target.parent}/"],
+        *[["cp", "-n", str(target / layout.POLICY_EXAMPLE), str(target / layout.POLICY)]] * (part != layout.SERVER),
         ["chown", "-R", fleet.user, str(target)],
         ["cp", str(target / f"{service.name}.service"), "/etc/systemd/system/"],
         ["systemctl", "enable", "--now", f"{service.name}.service"],

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path, PurePath, PurePosixPath
 
+from flwr.app import UserConfig
 from flwr.common.config import parse_config_args
 
 from fedflower.base.errors import InputError
 from fedflower.fleet import layout
+from fedflower.fleet.credential import read_token
 from fedflower.fleet.keys import as_flower_stores_it, expiry
 from fedflower.fleet.operator_files import CONNECTION
 from fedflower.fleet.services import SUPERLINK_NAME, supernode_name
@@ -59,6 +61,13 @@ class StoredFleet:
             expiry(text)  # fails here if it is no certificate
             return text
 
+    def token(self) -> str | None:
+        """None in a folder of an earlier release, whose SuperLink asks for none."""
+        if not (self.folder / layout.OPERATOR / layout.CREDENTIALS).exists():
+            return None
+        with self.reading(layout.OPERATOR / layout.CREDENTIALS) as text:
+            return read_token(text)
+
     def names(self) -> list[str]:
         return sorted(file.stem for file in (self.folder / layout.OPERATOR / layout.PUBLIC_KEYS).glob("*.pub"))
 
@@ -71,9 +80,8 @@ class StoredFleet:
 
     def device(self, name: str) -> Device:
         with self.reading(self.unit_file(name)) as unit:
-            options = _options(read_setting(unit, "ExecStart"))
-            node_config = parse_config_args([options["--node-config"]])
-            return Device(name, int(node_config.pop("partition-id")), int(options["--port"]), node_config)
+            node_config = node_config_in(unit)
+            return Device(name, int(node_config.pop("partition-id")), node_config)
 
     def devices_at_hand(self) -> tuple[Device, ...]:
         """Those whose folders are still here, by partition id."""
@@ -86,7 +94,7 @@ class StoredFleet:
             host = re.findall(r'^\s*server_name\s+"?([^\s";]+)', proxy, re.MULTILINE)[0]
         with self.reading(layout.SERVER / f"{SUPERLINK_NAME}.service") as unit:
             command, user = read_setting(unit, "ExecStart"), read_setting(unit, "User")[0]
-            options = _options(command)
+            options = options_of(command)
             superlink_port = int(options["--port"])
             install_dir = PurePosixPath(options["--ssl-certfile"]).parents[1]
             state_dir = PurePosixPath(options["--database"]).parents[1]
@@ -95,7 +103,11 @@ class StoredFleet:
         return FleetSpec(host, devices, int(port), superlink_port, listen, user, bin_dir, install_dir, state_dir)
 
 
-def _options(command: list[str]) -> dict[str, str]:
+def node_config_in(unit: str) -> UserConfig:
+    return parse_config_args([options_of(read_setting(unit, "ExecStart"))["--node-config"]])
+
+
+def options_of(command: list[str]) -> dict[str, str]:
     """Both `--name=value` and `--name value`."""
     words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
     return {word: following for word, following in pairwise(words) if word.startswith("--")}

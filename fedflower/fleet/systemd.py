@@ -8,6 +8,12 @@ from fedflower.fleet.spec import SYSTEMD_STATE_ROOT
 
 # The database, the models and a device's state are for the service's user alone.
 _PRIVATE = ("UMask=0077", "StateDirectoryMode=0700")
+# "+" runs a program as root, and "-" lets it be missing.
+_GPU_FILES = """\
+# NoNewPrivileges keeps CUDA from making the GPU's device files after a boot, so they are made here.
+ExecStartPre=-+/usr/bin/nvidia-smi -L
+ExecStartPre=-+/usr/bin/nvidia-modprobe -u -c 0
+"""
 _UNIT = """\
 [Unit]
 Description={description}
@@ -22,7 +28,7 @@ User={user}
 {private}
 {folders}
 {environment}
-ExecStart={command}
+{gpu}{command}
 # Flower exits with code 0 after some failures.
 Restart=always
 RestartSec=5
@@ -48,7 +54,8 @@ def render_unit(service: Service, user: str) -> str:
         private="\n".join(_PRIVATE),
         folders="\n".join(folders),
         environment="\n".join(render_variable(key, value) for key, value in service.environment.items()),
-        command=" \\\n    ".join(_quote(word) for word in service.command),
+        gpu=_GPU_FILES if service.may_use_gpu else "",
+        command=_exec_start(service.command),
     )
 
 
@@ -56,6 +63,11 @@ def with_private_state(unit: str) -> str:
     """Adds the settings that the units of earlier releases lack."""
     missing = "".join(f"{line}\n" for line in _PRIVATE if not read_setting(unit, line.partition("=")[0]))
     return unit.replace("[Service]\n", f"[Service]\n{missing}", 1)
+
+
+def with_command(unit: str, command: list[str], may_use_gpu: bool = False) -> str:
+    gpu = _GPU_FILES if may_use_gpu and "nvidia-modprobe" not in unit else ""
+    return re.sub(r"^ExecStart=(.*\\\n)*.*", lambda _: gpu + _exec_start(command), unit, count=1, flags=re.MULTILINE)
 
 
 def read_setting(unit: str, key: str) -> list[str]:
@@ -66,6 +78,12 @@ def read_setting(unit: str, key: str) -> list[str]:
 
 def render_variable(key: str, value: str) -> str:
     return f"Environment={_quote(f'{key}={value}')}"
+
+
+def _exec_start(command: list[str]) -> str:
+    first_option = next(at for at, word in enumerate(command) if word.startswith("--"))
+    words = [_quote(word) for word in command]
+    return "ExecStart=" + " \\\n    ".join([" ".join(words[:first_option]), *words[first_option:]])
 
 
 def _quote(word: str) -> str:

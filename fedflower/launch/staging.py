@@ -8,14 +8,14 @@ from pathlib import Path
 import tomli_w
 
 import fedflower
-from fedflower.base.plugins import is_installed, is_plugin, source_files
+from fedflower.base.plugins import is_plugin, loose_files
 from fedflower.config import KEYS, Config, Scalar
 
 
 def stage_app(target: Path, settings: Mapping[str, Scalar] | None = None) -> Path:
     """Holds the code alone: Flower walks the whole of an app's folder, and a checkout may hold much else.
 
-    The user's own modules that `settings` name go along, so that a remote server and its devices have them.
+    The user's own modules that `settings` name go along, for a remote server, and for its devices to approve.
     """
     package = Path(fedflower.__file__).parent
     is_wheel = (package / "app.toml").exists()
@@ -40,10 +40,6 @@ def _own_files(settings: Mapping[str, Scalar]) -> dict[str, Path]:
     """Loose modules only. A package, or code that opens files beside itself, must be installed on every machine."""
     own: dict[str, Path] = {}
     for key, spec in settings.items():
-        if key in KEYS and KEYS[key].plugin and not KEYS[key].path and is_plugin(str(spec)):
-            files = source_files(str(spec))
-            if not any(
-                "/" in name or is_installed(file) or b"__file__" in file.read_bytes() for name, file in files.items()
-            ):
-                own |= files
+        if key in KEYS and KEYS[key].plugin and KEYS[key].path != "operator" and is_plugin(str(spec)):
+            own |= loose_files(str(spec))
     return own

@@ -2,7 +2,12 @@
 
 from pydantic import BaseModel
 
-from fedflower.config import Scalar
+from fedflower.config import KEYS, Config, Scalar
+from fedflower.runs.plugin_hashes import plugin_specs
+from fedflower.strategies import Parts, Turn
+
+MAY_STAY_ON_THE_SERVER = ("strategy", "aggregator", "server-optimizer", "partition")
+"""The keys whose plug-ins a node needs in some runs only."""
 
 
 class NodeQuery(BaseModel):
@@ -20,6 +25,8 @@ class NodeQuery(BaseModel):
     """Above 0 where the run hides how many images a client has."""
     count_for: int | None = None
     """The client whose count the server now asks for."""
+    plugins: tuple[str, ...] = ()
+    """Those that the node will need, so that a site can refuse them before the first round."""
 
 
 class NodeReport(BaseModel):
@@ -32,6 +39,8 @@ class NodeReport(BaseModel):
     problem: str = ""
     stays_warm: bool = False
     has_cuda: bool = False
+    gpu_problem: str = ""
+    """Why it cannot use a GPU that it has."""
     frozen_checksums: tuple[str, ...] = ()
     """Of the frozen weights that a device has kept from earlier runs."""
     own_classes: tuple[str, ...] = ()
@@ -46,3 +55,13 @@ class NodeReport(BaseModel):
     shares_disk: bool = False
     gpu_ids: tuple[str, ...] = ()
     cluster_gpus: float = 0
+
+
+def plugins_on_nodes(config: Config) -> tuple[str, ...]:
+    specs = {key: spec for key, spec in plugin_specs(config).items() if not KEYS[key].stays_on_server}
+    strategy = Parts(config).strategy
+    has_client_side = strategy.client_turn is not Turn or strategy.local_rule is not None
+    shares_options = has_client_side and hasattr(strategy, "Options")
+    needs = has_client_side, strategy.uses_graph, shares_options, config.feature_skew > 0
+    is_needed = dict(zip(MAY_STAY_ON_THE_SERVER, needs, strict=True))
+    return tuple(spec for key, spec in specs.items() if is_needed.get(key, True))

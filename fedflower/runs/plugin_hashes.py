@@ -10,7 +10,7 @@ from fedflower.runs.reader import Run
 def plugin_specs(config: Config) -> dict[str, str]:
     """The plug-ins by key. A graph is left out, since the config stores what its function returned."""
     values = config.to_dict()
-    named = {name: str(values[name]) for name, key in KEYS.items() if key.plugin and key.path is None}
+    named = {name: str(values[name]) for name, key in KEYS.items() if key.plugin and key.path != "operator"}
     return {name: spec for name, spec in named.items() if is_plugin(spec)}
 
 

@@ -15,16 +15,17 @@ from fedflower.base.text import first_few, printable
 from fedflower.data.class_names import class_key, positions_among, refuse_near_misses
 from fedflower.data.names import number_names
 from fedflower.experiment.inputs import Inputs
+from fedflower.fleet.refusals import REFUSED
 from fedflower.privacy.counts import count_epsilon
 from fedflower.protocol.events import note
 from fedflower.protocol.messages import settings_for_nodes
-from fedflower.protocol.nodes import NodeQuery, NodeReport
+from fedflower.protocol.nodes import NodeQuery, NodeReport, plugins_on_nodes
 from fedflower.server.census import Census, Node
 
-_REMIND_SECONDS = 20
+_REMIND_SECONDS, _REFUSALS_SECONDS = 20, 30
 _MOST_NOTES, _LONGEST_NOTE = 20, 1000
 _SLOW_START = (
-    "If a device's log repeats error 401, Flower's own start takes it over 30 s: give it the launcher that "
+    "If a device's log repeats error 401, plain flower-supernode is too slow to start there: use the unit that "
     "`fedflower fleet renew` writes."
 )
 
@@ -56,6 +57,7 @@ class Roster:
             run_id=self.run_id,
             classes=self.classes,
             count_epsilon=self.count_epsilon,
+            plugins=plugins_on_nodes(self.config),
         )
         self._chosen = {name.casefold(): client for client, name in enumerate(self.config.device_names)}
         self._names = dict(enumerate(self.config.device_names))
@@ -90,13 +92,20 @@ class Roster:
         """Wait for every client's node, and for all who might claim its place. After `join-timeout`, for a quorum."""
         self._census = Census(grid, self._query_for)
         began = reminded = time.monotonic()
-        while not self._is_complete():
+        refusals: dict[int, str] = {}
+        while True:
             for node in self._survey():
-                self._admit(node)
+                try:
+                    self._admit(node)
+                except InputError as refusal:
+                    refusals[node.id] = str(refusal)
             now = time.monotonic()
+            # Each refusal may need a call to a site, so the operator should hear of all at once.
+            if refusals and (self.simulation or not self._unheard() or now - began > _REFUSALS_SECONDS):
+                raise InputError("\n".join(sorted(set(refusals.values()))))
             if self._is_complete():
                 break
-            if now - began > self.config.join_timeout:
+            if now - began > self.config.join_timeout and not refusals:
                 self._go_on_without_the_rest()
                 break
             if now - reminded > _REMIND_SECONDS and not self.simulation:
@@ -224,7 +233,7 @@ class Roster:
             self._census.ask_later(node)  # in case it is mended
             if client is not None:
                 self._refusals[client] = f"refused: {problem}"
-            raise InputError(f"{self._title(node)} is refused. {problem}")
+            raise InputError(f"{self._title(node)}{REFUSED}{problem}")
         assert client is not None
         if client in self.hosts:
             self._check_succession(self._census.nodes[self.hosts[client]], node, client, client in failing)
@@ -248,12 +257,12 @@ class Roster:
 
     def _objection(self, report: NodeReport, client: int | None) -> str:
         if report.problem:
-            return report.problem
+            return printable(report.problem[:_LONGEST_NOTE]) if not report.simulated_nodes else report.problem
         if report.version != fedflower.__version__:
             return f"It runs fedflower {report.version}, and the server {fedflower.__version__}."
         if self.config.device == "cuda" and not report.has_cuda:
             remedy = " or give the clients GPUs with --federation-config" if report.simulated_nodes else ""
-            return f"device = cuda, but it has no GPU. Set device = auto or cpu{remedy}."
+            return f"device = cuda, but it has no GPU. Set device = auto or cpu{remedy}. {report.gpu_problem}".strip()
         positions = zip(report.own_classes, positions_among(self.classes, report.own_classes), strict=True)
         if unknown := [name for name, position in positions if self.classes and position < 0]:
             return f"It has the unknown class {unknown[0]!r}. The run's classes are {', '.join(self.classes):.300}."
@@ -270,13 +279,16 @@ class Roster:
         return f"Device {node.name} ({place})" if node.name else f"The device with {place} (node {node.id})"
 
     def _pass_on_notes(self, clients: Iterable[int]) -> None:
-        """What devices say of their own data, once for all that say the same."""
+        """What nodes say of their GPU and their own data, once for all that say the same."""
         speakers: dict[str, list[str]] = {}
         for client in clients:
-            for text in self.reports[self.hosts[client]].own_notes[:_MOST_NOTES]:
-                speakers.setdefault(printable(text[:_LONGEST_NOTE]), []).append(self._names[client])
+            report, notes = self.reports[self.hosts[client]], []
+            if report.gpu_problem and (report.gpu_ids or not report.simulated_nodes):
+                notes.append(f"Training is on the CPU. {report.gpu_problem}")
+            for text in [*notes, *report.own_notes[:_MOST_NOTES]]:
+                speakers.setdefault(printable(text[:_LONGEST_NOTE]), []).append(self._names.get(client, "the workers"))
         for text, names in speakers.items():
-            self._note_once(f"On {first_few(names)}: {text}")
+            self._note_once(f"On {first_few(dict.fromkeys(names))}: {text}")
 
     def _note_once(self, text: str) -> None:
         if text not in self._noted:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from flwr.app import ArrayRecord, ConfigRecord, Context, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
 from fedflower.client import warm
 from fedflower.client.warm import TrainerError, WarmTrainer
@@ -49,7 +49,7 @@ def supervisor(monkeypatch):
 
 def trainer(run=1, **node_config):
     """A new one for each message, as in Flower's short-lived ClientApp."""
-    return WarmTrainer(Context(run, 7, node_config, RecordDict(), {}))
+    return WarmTrainer(run, 7, node_config, os.getppid())
 
 
 def ask(handle, act="", timeout=60, **records):

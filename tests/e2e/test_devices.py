@@ -43,10 +43,13 @@ def simulated(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    """Neither the server nor the devices can import from examples/."""
-    with LiveFleet(
-        tmp_path_factory.mktemp("fleet"), env={"PYTHONPATH": str(ROOT)}, relayed=[0, 1], names=NAMES
-    ) as live:
+    """Neither the server nor the devices can import from examples/. East is a plain flower-supernode."""
+    options = {
+        "relayed": [0, 1],
+        "plain": [2],
+        "approved": [PLUGINS[key] for key in ("strategy", "compression", "local-rule")],
+    }
+    with LiveFleet(tmp_path_factory.mktemp("fleet"), env={"PYTHONPATH": str(ROOT)}, names=NAMES, **options) as live:
         yield live
 
 
@@ -80,9 +83,9 @@ def status_of(fleet):
 def test_fedavg_gives_the_simulations_weights_with_one_trainer_per_device(fleet, simulated, start_run, tmp_path):
     process, trainers = start_run(tmp_path, FEDAVG), set()
     while process.poll() is None:
-        trainers.update(fleet.trainers(3))
+        trainers.update(fleet.trainers(2) + fleet.trainers(3))
         time.sleep(0.5)
-    assert (process.returncode, len(trainers)) == (0, 1)
+    assert (process.returncode, len(trainers)) == (0, 2)
     wait_for(lambda: not alive(trainers), 20)
     assert bits(tmp_path) == bits(finished(simulated["fedavg"]).path)
     assert results(tmp_path) == results(simulated["fedavg"].folder)
@@ -171,7 +174,7 @@ def test_after_renewal_a_new_device_replaces_one_whose_key_no_longer_works(fleet
     fleet.restart_proxy()
 
     fleet.kill_device(3)
-    shutil.copytree(west, fleet.files / "devices/west")
+    shutil.copytree(west, fleet.files / "devices/west", dirs_exist_ok=True)
     offset = len(fleet.device_log(3).read_text())
     fleet.start_device(3, wait=False)
     assert fleet.device_process(3).wait(60) != 0

@@ -195,7 +195,7 @@ def test_real_devices_fit_the_head_withhold_a_tiny_class_and_keep_the_backbone_f
         own[index] = {"dataset": str(tmp_path / str(index))}
     settings = RIDGE | {"dataset": "devices", "image-size": 8}
     tuning = settings | {"strategy": "gossip", "head-start": "ridge", "train-only": "lora", "num-server-rounds": 1}
-    with LiveFleet(tmp_path / "fleet", 2, own, names=["north", "south"]) as fleet:
+    with LiveFleet(tmp_path / "fleet", 2, own, names=["north", "south"], approved=[MODEL["model"]]) as fleet:
 
         def command(*arguments):
             done = fedflower(*arguments, "--superlink", "fleet", env=fleet.env)

@@ -1,6 +1,7 @@
 """`fleet add`, `remove`, `status` and `renew`, on a folder of today and on one of the first release."""
 
 import errno
+import hashlib
 import shutil
 import stat
 from contextlib import nullcontext
@@ -19,7 +20,8 @@ from fedflower.cli.fleet import app
 from fedflower.fleet import control, keys
 from fedflower.fleet import folder as folder_module
 from fedflower.fleet.status import device_statuses, render_statuses
-from fedflower.fleet.stored import StoredFleet
+from fedflower.fleet.stored import StoredFleet, options_of
+from fedflower.fleet.systemd import read_setting
 from tests.support import ROOT
 
 NAMES = ["north", "south", "east"]
@@ -46,8 +48,9 @@ def folder(request, tmp_path):
     fleet("init", folder, "--host", "fl.example.org", "--port", 8443, "--names", ",".join(NAMES), "--dataset", DATASET)
     if request.param != "today":
         shutil.copytree(ROOT / "tests/fixtures" / f"fleet-{request.param}", folder, dirs_exist_ok=True)
-        for launcher in folder.glob("devices/*/bin") if request.param == "0.1.0" else ():
-            shutil.rmtree(launcher)
+        for pattern in ("operator/credentials.yaml", "server/operator.sha256", "devices/*/policy.example.toml"):
+            for file in folder.glob(pattern):
+                file.unlink()
     return folder
 
 
@@ -72,6 +75,9 @@ class Registry:
     def unregister(self, node_id):
         self.known = [node for node in self.known if node.node_id != node_id]
 
+    def failed_runs(self):
+        return []
+
     def run_folders(self):
         return set()
 
@@ -88,11 +94,11 @@ def registry(folder, monkeypatch):
 def test_a_new_device_is_like_the_others_and_leaves_them_alone(folder, registry):
     before = contents(folder)
     assert "west (partition-id 3)" in fleet("add", folder, "west")
-    own = ["ca.crt", "device.key", "bin/flwr-clientapp", "fedflower-supernode-west.service"]
+    own = ["ca.crt", "device.key", "policy.example.toml", "fedflower-supernode-west.service"]
     operators = {"operator/keys/west.pub", "operator/register.sh"}
     assert changed(folder, before) == {f"devices/west/{name}" for name in own} | operators
     unit = (folder / "devices/west/fedflower-supernode-west.service").read_text()
-    assert all(part in unit for part in ("fl.example.org:8443", "--port=9097", 'dataset="/srv/my images 100%%"'))
+    assert all(part in unit for part in ("fl.example.org:8443", "partition-id=3", 'dataset="/srv/my images 100%%"'))
     assert stat.S_IMODE((folder / "devices/west/device.key").stat().st_mode) == 0o600
     assert (folder / "devices/west/ca.crt").read_bytes() == before["ca/ca.crt"]
     assert [node.name for node in registry.known] == [*NAMES, "west"]
@@ -184,8 +190,28 @@ def test_after_renewal_old_and_new_devices_accept_the_server(folder, monkeypatch
         assert policy.build_server_verifier(x509.DNSName("fl.example.org")).verify(server, [])
     assert {name for name in changed(folder, before) if name.endswith(".key")} == {"ca/ca.key", "server/server.key"}
     assert stat.S_IMODE((folder / "server/server.key").stat().st_mode) == 0o600
-    assert b"PATH=/etc/fedflower/devices/east/bin:/opt/" in after["devices/east/fedflower-supernode-east.service"]
-    assert (folder / "devices/east/bin/flwr-clientapp").stat().st_mode & stat.S_IXUSR
+
+
+def test_renewal_brings_any_folder_to_the_set_up_of_a_new_one(folder, tmp_path):
+    def settings(unit):
+        options = options_of(command := read_setting(unit.read_text(), "ExecStart"))
+        path = [each for each in read_setting(unit.read_text(), "Environment") if each.startswith("PATH=")]
+        return command[:3], options, path, read_setting(unit.read_text(), "ExecStartPre")
+
+    new = tmp_path / "new"
+    fleet("init", new, "--host", "fl.example.org", "--port", 8443, "--names", ",".join(NAMES), "--dataset", DATASET)
+    fleet("renew", folder)
+    token = StoredFleet(folder).token()
+    fleet("renew", folder)
+    assert contents(folder).keys() == contents(new).keys()
+    for unit in new.rglob("*.service"):
+        renewed, expected = settings(folder / unit.relative_to(new)), settings(unit)
+        if node_config := renewed[1].get("--node-config"):  # the first release named no device
+            assert set(node_config.split()) <= set(expected[1].pop("--node-config").split())
+            del renewed[1]["--node-config"]
+        assert renewed == expected
+    assert (folder / "server/operator.sha256").read_text().strip() == hashlib.sha256(token.encode()).hexdigest()
+    assert stat.S_IMODE((folder / "operator/credentials.yaml").stat().st_mode) == 0o600
 
 
 def test_another_authoritys_key_renews_nothing(folder):

@@ -1,4 +1,4 @@
-"""Twelve real SuperNodes, of which one uploads too slowly, one is killed, and one is slow to start its ClientApp."""
+"""Twelve real devices, of which one uploads too slowly and one is killed."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -11,29 +11,20 @@ from tests.support.real_flower import wait_for
 
 pytestmark = pytest.mark.slow
 
-DEVICES, THROTTLED, KILLED, SMALL_BOARD = 12, 0, 1, 2
+DEVICES, THROTTLED, KILLED = 12, 0, 1
 DEADLINE, BYTES_PER_SECOND = 75, 45_000
 
-# The real strategy and grid. In place of training, a client answers with a 4 MB model of one number.
-# That number is new each time, since Flower would not upload an array that it already holds.
+# The real strategy and grid.
 APP = f"""
 import json, time
 from pathlib import Path
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 server = ServerApp()
 client = ClientApp()
-
-
-@client.train()
-def train(message, context):
-    number = 100.0 * message.content["config"]["server-round"] + context.node_config["partition-id"]
-    model = ArrayRecord({{"w": Array(np.full(500_000, number))}})
-    return Message(RecordDict({{"arrays": model, "metrics": MetricRecord({{"num-examples": 1}})}}), reply_to=message)
 
 
 @server.main()
@@ -53,25 +44,29 @@ def main(grid, context):
     strategy.start(WindowedGrid(grid, None), to_record({{"w": np.zeros(500_000)}}), 2, {DEADLINE}, on_round=record)
 """
 
-# Flower's token for a ClientApp lasts 30 s.
-SLOW_IMPORT = f"""
-import os, sys, time
+# In place of the gate and of training, a device answers with a 4 MB model of one number.
+# That number is new each time, since Flower would not upload an array that it already holds.
+STAND_IN = """
+import sys
 
-def slow_down(event, arguments):
-    if event == "import" and arguments[0].startswith("flwr") and sys.argv[0].endswith("flwr-clientapp"):
-        if not os.path.exists("was-slow"):
-            open("was-slow", "w").close()
-            time.sleep(35)
+if sys.orig_argv[2:4] == ["site", "serve"]:
+    import numpy as np
+    from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
+    from fedflower.site.keeper import Keeper
 
-if os.path.basename(os.getcwd()) == "device-{SMALL_BOARD}":
-    sys.addaudithook(slow_down)
+    def answer(keeper, run, kind, fetch):
+        number = 100.0 * fetch()["config"]["server-round"] + keeper._node_config["partition-id"]
+        model = ArrayRecord({"w": Array(np.full(500_000, number))})
+        return RecordDict({"arrays": model, "metrics": MetricRecord({"num-examples": 1})})
+
+    Keeper.answer = answer
 """
 
 
 def test_the_deadline_holds_and_every_reply_that_came_in_time_counts(tmp_path):
     app = write_app(tmp_path / "dozen", APP)
     (hooks := tmp_path / "hooks").mkdir()
-    (hooks / "sitecustomize.py").write_text(SLOW_IMPORT)
+    (hooks / "sitecustomize.py").write_text(STAND_IN)
     environment = {"PYTHONPATH": f"{hooks}:{ROOT}"}
     with (
         ThreadPoolExecutor() as pool,
@@ -95,7 +90,6 @@ def test_the_deadline_holds_and_every_reply_that_came_in_time_counts(tmp_path):
     }
     assert "upload" in first["failures"][str(THROTTLED)]
     assert first["mean"] == pytest.approx(100 + sum(range(2, DEVICES)) / (DEVICES - 2))
-    assert list(tmp_path.rglob("was-slow"))
 
     # The throttled device's link has recovered, and nobody waits for the dead one.
     assert list(second["failures"]) == [str(KILLED)]

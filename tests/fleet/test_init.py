@@ -76,17 +76,25 @@ def test_each_folder_holds_just_what_its_owner_needs(written):
     expected = {
         ".": [".gitignore"],
         "ca": ["ca.crt", "ca.key"],
-        "server": ["ca.crt", "server.crt", "server.key", "nginx.conf", "fedflower-superlink.service"],
-        "operator": ["ca.crt", "config.toml", "register.sh", "keys/north.pub", "keys/south.pub"],
-        "devices/north": ["ca.crt", "device.key", "fedflower-supernode-north.service", "bin/flwr-clientapp"],
-        "devices/south": ["ca.crt", "device.key", "fedflower-supernode-south.service", "bin/flwr-clientapp"],
+        "server": [
+            "ca.crt",
+            "server.crt",
+            "server.key",
+            "operator.sha256",
+            "nginx.conf",
+            "fedflower-superlink.service",
+        ],
+        "operator": ["ca.crt", "config.toml", "credentials.yaml", "register.sh", "keys/north.pub", "keys/south.pub"],
+        "devices/north": ["ca.crt", "device.key", "fedflower-supernode-north.service", "policy.example.toml"],
+        "devices/south": ["ca.crt", "device.key", "fedflower-supernode-south.service", "policy.example.toml"],
     }
     assert set(contents(written)) == {str(Path(part, name)) for part, names in expected.items() for name in names}
 
 
 def test_private_keys_are_private_whatever_the_umask(written):
     private = [written / name for name, data in contents(written).items() if b"PRIVATE KEY" in data]
-    assert [stat.S_IMODE(path.stat().st_mode) for path in private] == [0o600] * 4
+    private.append(written / "operator/credentials.yaml")
+    assert [stat.S_IMODE(path.stat().st_mode) for path in private] == [0o600] * 5
 
 
 def test_what_the_services_write_is_for_their_user_alone(written):
@@ -141,6 +149,11 @@ def test_every_unit_restarts_and_sends_no_telemetry(written):
         assert {"FLWR_TELEMETRY_ENABLED=0", "FLWR_DISABLE_UPDATE_CHECK=1"} <= set(setting(unit, "Environment"))
 
 
+def test_only_a_devices_unit_makes_the_files_of_a_gpu(written):
+    assert "-+/usr/bin/nvidia-modprobe" in setting(next(written.glob("devices/*/*.service")), "ExecStartPre")
+    assert setting(written / "server/fedflower-superlink.service", "ExecStartPre") == []
+
+
 def test_flower_reads_a_devices_place_and_paths_from_its_unit(written):
     command = setting(written / "devices/south/fedflower-supernode-south.service", "ExecStart")
     assert parse_config_args([command[command.index("--node-config") + 1]]) == {
@@ -163,8 +176,7 @@ def test_units_hold_the_commands_that_the_live_tests_run(installed):
 def test_systemd_accepts_the_units(installed):
     _, folder = installed
     (folder / "bin").mkdir()
-    for program in ("flower-superlink", "flower-supernode"):
-        (folder / "bin" / program).touch(mode=0o755)
+    (folder / "bin/fedflower").touch(mode=0o755)
     units = list(folder.rglob("*.service"))
     result = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -274,7 +286,7 @@ def test_the_printed_steps_quote_the_folder(tmp_path):
     assert shlex.split(line) == [str(tmp_path / "it's mine/operator/register.sh")]
 
 
-@pytest.mark.parametrize("command", [[], ["init"], ["add"], ["remove"], ["status"], ["renew"]])
+@pytest.mark.parametrize("command", [[], ["init"], ["add"], ["remove"], ["status"], ["renew"], ["serve"]])
 def test_help_gives_an_example(command):
     example = rf"Example:\n +fedflower fleet {command[0] if command else 'init'} "
     assert re.search(example, CliRunner().invoke(app, [*command, "--help"]).output)

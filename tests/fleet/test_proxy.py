@@ -12,6 +12,7 @@ import tomli_w
 from flwr.proto.message_pb2 import PushObjectRequest
 
 from fedflower.fleet.proxy import DEVICE_ROUTES
+from fedflower.fleet.stored import StoredFleet
 from tests.support.live_fleet import LiveFleet, write_app
 from tests.support.real_flower import wait_for
 
@@ -83,10 +84,14 @@ def main(grid, context):
 """
 
 
+LATER_APP = LOCKING_APP.partition("    from fedflower")[0] + '    open("started", "w").close()'
+
+
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("live")
-    with LiveFleet(folder, devices=2, node_config={MEMBER: {"dataset": DATASET}}, unregistered=[STRANGER]) as live:
+    own = {MEMBER: {"dataset": DATASET}}
+    with LiveFleet(folder, devices=2, node_config=own, unregistered=[STRANGER], plain=[MEMBER]) as live:
         yield live
 
 
@@ -128,12 +133,13 @@ def test_a_device_exchanges_50_mb_through_the_proxy(fleet, echo_app):
     assert json.loads(result.read_text()) == {"bytes": 50_000_000, "exact": True, "node": node_config}
 
 
-def test_a_locked_database_ends_neither_the_run_nor_a_device(fleet, tmp_path):
-    """It does end Flower's starter of runs, so no later test here can start one."""
+def test_a_locked_database_ends_neither_the_run_nor_a_device_nor_the_start_of_later_runs(fleet, tmp_path):
     assert fleet.flwr("run", write_app(tmp_path / "locking", LOCKING_APP), "fleet").returncode == 0
     wait_for((fleet.server_dir / "answered").exists, 120)
     assert re.search(r"/v1/fleet/.*database is locked", fleet.superlink_log.read_text())
     assert re.search(r"/v1/runtime/.*database is locked", fleet.superlink_log.read_text())
+    fleet.flwr("run", write_app(tmp_path / "later", LATER_APP), "fleet", "--stream")
+    assert (fleet.server_dir / "started").exists()
 
 
 def test_an_unregistered_device_is_refused(fleet):
@@ -160,7 +166,8 @@ def test_the_proxy_registers_no_node(fleet, outsider_home):
 
 
 def test_the_control_route_that_the_next_test_spells_is_real(fleet):
-    assert request(fleet, "/v1/control/list-runs", port=fleet.spec.superlink_port)[0] == 200
+    credential = {"Authorization": f"Bearer {StoredFleet(fleet.files).token()}"}
+    assert request(fleet, "/v1/control/list-runs", port=fleet.spec.superlink_port, headers=credential)[0] == 200
 
 
 @pytest.mark.parametrize(

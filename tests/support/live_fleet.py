@@ -10,10 +10,12 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 from pathlib import Path, PurePosixPath
 from typing import Self
 
 import psutil
+import tomli_w
 
 from fedflower.fleet import Device, FleetSpec, layout, write_fleet
 from fedflower.fleet.control import connect
@@ -21,6 +23,7 @@ from fedflower.fleet.services import NO_TELEMETRY, Service, superlink_service, s
 from fedflower.fleet.spec import LOOPBACK
 from fedflower.fleet.stored import StoredFleet
 from fedflower.fleet.systemd import read_setting, render_unit
+from fedflower.site.approval import Candidate
 from tests.support.real_flower import alive
 from tests.support.relay import Relay
 
@@ -113,8 +116,9 @@ class LiveFleet:
     """Entering starts everything and waits until the devices are online. Leaving kills every process.
 
     `node_config` gives devices, by index, further keys. `env` reaches every process. Devices in `unregistered` get a
-    key, but are neither registered nor started. Those in `relayed` connect through one of `links`. Nothing restarts
-    a process that ends; a test does that.
+    key, but are neither registered nor started. Those in `relayed` connect through one of `links`. Those in `plain`
+    are plain `flower-supernode`s, which run any app. Every other device has `policy`, and has approved the plug-ins in
+    `approved`. Nothing restarts a process that ends; a test does that.
     """
 
     def __init__(
@@ -126,6 +130,9 @@ class LiveFleet:
         unregistered: Iterable[int] = (),
         relayed: Iterable[int] = (),
         names: Sequence[str] = (),
+        plain: Iterable[int] = (),
+        policy: Mapping[str, object] | None = None,
+        approved: Sequence[str] = (),
     ) -> None:
         self.folder = Path(folder).resolve()
         self.files = self.folder / "fleet"
@@ -137,7 +144,10 @@ class LiveFleet:
         self._processes: dict[Path, subprocess.Popen] = {}  # by log file
         self._log_offsets: dict[Path, int] = {}
 
+        self._policy, self._approved = dict(policy or {}), approved
+
         proxy_port, superlink_port, *device_ports = free_ports(devices + 2)
+        self._plain_ports = {index: device_ports[index] for index in plain}
         configs = {
             index: {key: str(value) if isinstance(value, Path) else value for key, value in config.items()}
             for index, config in (node_config or {}).items()
@@ -146,7 +156,7 @@ class LiveFleet:
         names = [*names, *(f"device-{index}" for index in range(len(names), devices))]
         self.spec = FleetSpec(
             host=LOOPBACK,
-            devices=tuple(Device(names[i], i, port, configs.get(i, {})) for i, port in enumerate(device_ports)),
+            devices=tuple(Device(names[i], i, configs.get(i, {})) for i in range(devices)),
             port=proxy_port,
             superlink_port=superlink_port,
             listen=LOOPBACK,
@@ -166,6 +176,11 @@ class LiveFleet:
     def __enter__(self) -> Self:
         write_fleet(self.spec, self.files)
         self.logs.mkdir(exist_ok=True)
+        for index in range(len(self.spec.devices)):
+            if self._policy:
+                self.policy_file(index).write_text(tomli_w.dumps(self._policy))
+            for spec in self._approved:
+                Candidate.find(spec, {}).approve(self.policy_file(index))
         try:
             self.start_superlink()
             self._start_proxy()
@@ -237,6 +252,13 @@ class LiveFleet:
     def device_log(self, index: int) -> Path:
         return self.logs / f"device-{index}.log"
 
+    def device_folder(self, index: int) -> Path:
+        """What `fedflower site` takes as `--device`."""
+        return self.files / layout.device_folder(self.spec.devices[index])
+
+    def policy_file(self, index: int) -> Path:
+        return self.device_folder(index) / layout.POLICY
+
     def device_state_dir(self, index: int) -> Path:
         device = self.spec.devices[index]
         default = supernode_service(self.spec, device).working_dir / "state"
@@ -257,14 +279,18 @@ class LiveFleet:
 
     def start_device(self, index: int, wait: bool = True) -> None:
         spec = replace(self.spec, port=self.links[index].port) if index in self.links else self.spec
-        self._start_service(supernode_service(spec, spec.devices[index]), self.device_log(index))
+        service = supernode_service(spec, spec.devices[index])
+        if port := self._plain_ports.get(index):
+            options = dropwhile(lambda word: not word.startswith("--superlink"), service.command)
+            service = replace(service, command=[str(BIN_DIR / "flower-supernode"), f"--port={port}", *options])
+        self._start_service(service, self.device_log(index))
         if wait:
             self.wait_until_online(index)
 
     def replace_device(self, index: int, name: str) -> None:
-        """Start a device that `fleet add` has written, in the place and on the port of one that has ended."""
+        """Start a device that `fleet add` has written, in the place of one that has ended."""
         devices = list(self.spec.devices)
-        devices[index] = replace(StoredFleet(self.files).device(name), port=devices[index].port)
+        devices[index] = StoredFleet(self.files).device(name)
         self.spec = replace(self.spec, devices=tuple(devices))
         self.start_device(index)
 
@@ -284,7 +310,7 @@ class LiveFleet:
         self._wait_for(is_online, log, timeout)
 
     def kill_device(self, index: int, sign_out: bool = False) -> None:
-        """SIGKILL a device and its ClientApp.
+        """SIGKILL a device and its trainer.
 
         The SuperLink takes up to 60 s to miss it, and refuses its login until then. `sign_out` skips that wait, by
         sending the farewell that the device could not.
@@ -300,7 +326,7 @@ class LiveFleet:
         from flwr.supernode.fleet_http_client import FleetHttpClient
         from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-        key_file = self.files / layout.device_folder(self.spec.devices[index]) / layout.DEVICE_KEY
+        key_file = self.device_folder(index) / layout.DEVICE_KEY
         key = load_ssh_private_key(key_file.read_bytes(), None)
         signer = NodeAuthHttpInterceptor(key, key.public_key())
         with FleetHttpClient.from_server_address(
