@@ -15,6 +15,10 @@ class FaultKeys(Keys):
         "", "The devices that take part, by name, as clients 0, 1, ...; their count is `num-clients`",
         is_list=True, stays_on_server=True, changes_step_cost=False,
     )  # fmt: skip
+    blind_server: Literal["auto", "on", "off"] = key(
+        "auto", "Hide each client's update from the server; `auto` where devices have keys and the method allows it",
+        changes_step_cost=False,
+    )  # fmt: skip
     dropout_rate: float = key(
         0.0, "Seeded chance that a client misses a round", ge=0, lt=1,
         read=When("the images are not pooled", lambda _, traits: not traits.pools_data),
