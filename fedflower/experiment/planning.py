@@ -14,7 +14,6 @@ from fedflower.config import Config
 from fedflower.experiment.cohort_trial import LARGEST_COHORT, even_size
 from fedflower.experiment.cohorts import activation_bytes, bytes_per_client
 from fedflower.experiment.gpu_trial import tried_on_the_gpu
-from fedflower.experiment.inputs import Inputs
 from fedflower.experiment.preparation import Experiment
 from fedflower.experiment.step_times import StepTimes, given_cohort_size, suits_cohorts
 from fedflower.runs.reader import load_run
@@ -57,10 +56,6 @@ class Placement:
         """Rounded down, since Ray counts in ten-thousandths and the shares of one GPU must not exceed it."""
         share = 1 / math.ceil(self.workers / self.gpus) if self.gpus else self.unseen_gpu_share
         return math.floor(1e4 * share) / 1e4
-
-
-def on_its_device(inputs: Inputs) -> Experiment:
-    return Experiment.prepare(inputs, inputs.classes)
 
 
 def place(experiment: Experiment) -> Placement:

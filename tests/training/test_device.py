@@ -6,6 +6,7 @@ import torch
 from fedflower.base.errors import InputError
 from fedflower.config import Config
 from fedflower.training import device
+from tests.support import in_process
 
 TOO_OLD = (
     "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver by "
@@ -100,3 +101,12 @@ def test_a_gpu_that_only_the_driver_sees_is_pointed_out_unless_the_user_hid_it(m
         assert said in device.why_no_gpu()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert device.why_no_gpu() == ""
+
+
+def test_devices_that_fall_back_to_their_cpus_say_so_once(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(device, "why_no_gpu", lambda: "Its GPU has no kernels.")
+    settings = {"num-clients": 2, "samples-per-client": 20, "num-server-rounds": 1, "report": False}
+    in_process.run(tmp_path / "run", settings, devices=[{"state-dir": str(tmp_path / name)} for name in "ab"])
+    said = capsys.readouterr()
+    assert said.out.count("Training is on the CPU. Its GPU has no kernels.") == 1
+    assert "Its GPU has no kernels." in said.err  # the device's own log
