@@ -14,7 +14,12 @@ from torch.nn.functional import embedding_bag
 from fedflower.strategies.mixing import runs_of
 from fedflower.strategies.transport.messages import Mixture
 
-_CPU_BLOCK, _GPU_BLOCK = 2**19, 2**25  # numbers: what a core's cache holds, and what is worth a launch
+_CPU_BLOCK, _GPU_BLOCK = 2**20, 2**24  # numbers: what a core's cache holds, and what is worth a launch
+
+
+def working_bytes(like: Tensor) -> int:
+    """What these sums need on that device, beside the tables."""
+    return 3 * 8 * _block_numbers(like)
 
 
 def mix(tables: Mapping[range, Tensor], mixtures: Sequence[Mixture], out: Tensor) -> None:
@@ -32,11 +37,13 @@ def mix(tables: Mapping[range, Tensor], mixtures: Sequence[Mixture], out: Tensor
     into_terms, into_rows = _bags([np.searchsorted(needed, run) for run in runs], out), _bags(rows, out)
     weights = torch.tensor([[weight] for _, weight in terms], dtype=out.dtype).to(out.device)
     has_a_term_each = rows == [[row] for row in range(len(rows))]
-    shares = [(table, needed[np.isin(needed, home)] - home.start) for home, table in sorted(tables.items(), key=_start)]
+    homes = sorted(tables, key=lambda home: home.start)
+    shares = [(tables[home], needed[(needed >= home.start) & (needed < home.stop)] - home.start) for home in homes]
     picks = [(table, torch.from_numpy(places).to(table.device)) for table, places in shares if len(places)]
+    counts = [len(places) for _, places in picks]
 
     for columns, block in _blocks(out, len(needed), out.dtype, len(terms)):
-        for (table, places), part in zip(picks, block.split([len(places) for _, places in picks]), strict=True):
+        for (table, places), part in zip(picks, block.split_with_sizes(counts), strict=True):
             if table.device == out.device:
                 torch.index_select(table[:, columns], 0, places, out=part)
             else:
@@ -60,10 +67,14 @@ def sum_and_spread(table: Tensor, left_out: Sequence[int]) -> tuple[Tensor, floa
     return total, float(spread)
 
 
+def _block_numbers(like: Tensor) -> int:
+    return _CPU_BLOCK if like.is_cpu else _GPU_BLOCK
+
+
 def _blocks(table: Tensor, rows: int, dtype: torch.dtype, further_rows: int = 0) -> Iterator[tuple[slice, Tensor]]:
     """Stretches of the table's columns, each with room for that many rows."""
     length = table.shape[1]
-    width = min(length, max(64, (_CPU_BLOCK if table.is_cpu else _GPU_BLOCK) // (rows + further_rows) // 64 * 64))
+    width = min(length, max(64, _block_numbers(table) // (rows + further_rows) // 64 * 64))
     room = table.new_empty(rows * width, dtype=dtype)
     for start in range(0, length, width):
         yield slice(start, start + width), room[: rows * min(width, length - start)].view(rows, -1)
@@ -76,7 +87,3 @@ def _bags(groups: Sequence[Sequence[int] | np.ndarray], like: Tensor) -> tuple[T
 
 def _sums(rows: Tensor, bags: tuple[Tensor, Tensor]) -> Tensor:
     return embedding_bag(bags[0], rows, bags[1], mode="sum")
-
-
-def _start(item: tuple[range, Tensor]) -> int:
-    return item[0].start

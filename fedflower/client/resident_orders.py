@@ -5,6 +5,7 @@ from collections.abc import Callable
 from flwr.app import MetricRecord, RecordDict
 
 from fedflower.client.causes import TellableError, is_simulated
+from fedflower.client.resident_mixing import working_bytes
 from fedflower.client.resident_models import ResidentModels
 from fedflower.experiment.cohorts import bytes_per_client
 from fedflower.experiment.worker import Worker
@@ -34,7 +35,8 @@ class ResidentOrders:
         if order.step == "measure":
             self._models = None
             training = order.cohort_size * bytes_per_client(network, self._worker.config.batch_size)
-            return Answer(room=int(_USABLE_SHARE * order.device_share * free_memory(network.device) - training))
+            usable = _USABLE_SHARE * order.device_share * free_memory(network.device)
+            return Answer(room=int(usable - training - working_bytes(network.flat)))
         if order.step == "move in":
             self._models = ResidentModels(order, content, network.flat[network.travelling])
             return Answer()

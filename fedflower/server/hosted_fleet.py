@@ -81,6 +81,11 @@ class HostedFleet(Fleet):
         simulation = self.roster.simulation
         return bool(simulation and simulation.shares_disk and self.config.transport == "auto")
 
+    @property
+    def workers_have_gpus(self) -> bool:
+        simulation = self.roster.simulation
+        return bool(simulation and simulation.gpu_ids and simulation.has_cuda and self.config.device != "cpu")
+
     def windowed(self, grid: Grid) -> WindowedGrid:
         patience = self.config.client_timeout + GRACE_SECONDS + _DEVICE_START_SECONDS
         if not (simulation := self.roster.simulation):

@@ -19,8 +19,7 @@ _HOST_SHARE = 0.8
 
 def settle_residence(grid: Grid, strategy: RoundStrategy, fleet: HostedFleet, job: Job) -> None:
     """It changes no result, so each start of a run decides anew."""
-    config, simulation = fleet.config, fleet.roster.simulation
-    has_gpu = bool(simulation and simulation.gpu_ids and simulation.has_cuda and config.device != "cpu")
+    config, simulation, has_gpu = fleet.config, fleet.roster.simulation, fleet.workers_have_gpus
     if config.resident == "off" or (config.resident == "auto" and not (has_gpu and strategy.uses_graph)):
         return
     if not (obstacle := _obstacle(fleet)):

@@ -166,6 +166,7 @@ def _train_from(
             job = job_of(load_run(folder), fleet, strategy)
             settle_cohort_size(grid, fleet, job, folder, checkpoint.round)
             settle_residence(grid, strategy, fleet, job)
+            set_status(folder, "running", resident=fleet.is_resident)
             let_workers_score(grid, fleet, job)
             run = RunContext(folder, experiment, job, fleet, checkpoint.round + 1)
             early = _rounds(grid, run, strategy, arrays, checkpoint)

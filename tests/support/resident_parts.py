@@ -15,9 +15,13 @@ def with_batchnorm(num_classes):
     return nn.Sequential(*layers, nn.Linear(16, num_classes))
 
 
-def wide(num_classes):
-    layers = nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, 30_000), nn.ReLU()
-    return nn.Sequential(*layers, nn.Linear(30_000, num_classes))
+def small(num_classes):
+    return wide(num_classes, 8)
+
+
+def wide(num_classes, width=30_000):
+    layers = nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, width), nn.ReLU()
+    return nn.Sequential(*layers, nn.Linear(width, num_classes))
 
 
 class SometimesFails(LocalRule):
