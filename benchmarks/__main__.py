@@ -1,6 +1,7 @@
 """python -m benchmarks [CASE...] [--dataset PATH] [--turns N] [--pfl PYTHON] [--only NAME...]"""
 
 import argparse
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks import contenders, flop_limit, operators
+from benchmarks import contenders, flop_limit, gpu_path, growth_with_clients, operators
 from benchmarks.contenders import Measurement
 from fedflower.base import machine
 from fedflower.config import Config
@@ -105,7 +106,7 @@ def cohort(base: Config, options: Options) -> None:
 
 def server(base: Config, options: Options) -> None:
     """The server's processor time for 500 gossiping ResNets on exp, in the rounds that are not evaluated."""
-    describe("fedflower", found := contenders.fedflower(large_fleet(base).replace(num_server_rounds=4)))
+    describe("fedflower", found := contenders.fedflower(large_fleet(base)))
     each = " ".join(f"{seconds / 500 * 1e3:.1f}" for seconds in found.server_seconds[:-1])
     print(f"    the server takes {median(found.server_seconds[:-1]) / 500 * 1e3:.1f} ms per client and round ({each})")
 
@@ -115,32 +116,27 @@ def large_fleet(base: Config) -> Config:
     return base.replace(strategy="gossip", num_clients=500, samples_per_client=10, local_epochs=1, num_server_rounds=3)
 
 
-def overhead(base: Config, options: Options) -> None:
-    """500 gossiping ResNets on exp, which has the most mixing to do, evaluated on all test images."""
-    config = base.replace(strategy="gossip", num_clients=500, num_server_rounds=2, eval_samples=0)
-    describe("exp", found := contenders.fedflower(config))
-    split_round(config, found)
+def resident(base: Config, options: Options) -> None:
+    """200 ResNets on exp. Resident models get more rounds, since their first also map the workers' shared memory."""
+    config, outside = large_fleet(base).replace(num_clients=200), []
+    for name, rounds in (("off", 4), ("on", 8)):
+        describe(
+            f"resident = {name}", found := contenders.fedflower(config.replace(resident=name, num_server_rounds=rounds))
+        )
+        if found.info["resident"] != (name == "on"):
+            sys.exit("The memory does not hold these models. They need about 10 GB.")
+        outside.append(found.outside_training)
+    stored, kept = outside
+    print(f"  outside training: {stored:.2f} s stored and {kept:.2f} s resident, which is {kept / stored:.2f} of it")
 
 
-def memory(base: Config, options: Options) -> None:
-    """The same fleet on each graph."""
-    config = large_fleet(base)
-    for topology in ("ring", "exp", "star", "full"):
-        describe(topology, found := contenders.fedflower(config.replace(topology=topology)))
-        outside = median(line["seconds"] - line["timing"]["training"] / machine.cores() for line in found.rounds)
-        peaks = " ".join(f"{size / 1e9:.2f}" for size in found.peak_by_round)
-        print(f"    {outside:.1f} s a round outside training; peak by round: {peaks} GB")
+def gpu(base: Config, options: Options) -> None:
+    if not gpu_path.check_and_time(base):
+        sys.exit(1)
 
 
-def scale(base: Config, options: Options) -> None:
-    config, seconds = (
-        base.replace(strategy="gossip", topology="ring", model="cnn", local_epochs=1, num_server_rounds=3),
-        [],
-    )
-    for clients in (500, 5000):
-        describe(f"{clients} clients", found := contenders.fedflower(config.replace(num_clients=clients)))
-        seconds.append(median(found.seconds))
-    print(f"  ten times the clients take {seconds[1] / seconds[0]:.1f}x the time")
+def growth(base: Config, options: Options) -> None:
+    growth_with_clients.compare(base, options.turns)
 
 
 def start(base: Config, options: Options) -> None:
@@ -154,7 +150,7 @@ def start(base: Config, options: Options) -> None:
         print(f"  {label:<26}{median(times[1:]):.1f} s", flush=True)  # the first turn warms the caches
 
 
-CASES = {case.__name__: case for case in (fedavg, gossip, cnn, cohort, server, overhead, memory, scale, start)}
+CASES = {case.__name__: case for case in (fedavg, gossip, cnn, cohort, server, resident, growth, start, gpu)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time fedflower against its baselines.")

@@ -8,8 +8,8 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from fedflower.base import machine
 from fedflower.config import Config
 from fedflower.experiment.inputs import Inputs
 from fedflower.runs.folder import LOCK_FILE
-from fedflower.runs.reader import read_metrics
+from fedflower.runs.reader import load_run
 from tests.support.superlink import local_superlink
 
 STOCK_APP = Path(__file__).parent / "stock-app"
@@ -35,10 +35,17 @@ class Measurement:
     seconds: list[float]
     peak_bytes: int
     rounds: list[dict[str, Any]] = field(default_factory=list)
-    peak_by_round: list[int] = field(default_factory=list)
     first_round_at: float = 0.0
     server_seconds: list[float] = field(default_factory=list)
     """User and system time of the server's process, from each round's end to the next."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """The run's run.json."""
+
+    @property
+    def outside_training(self) -> float:
+        """The median round, less the evaluation and an average worker's training."""
+        training = (line["timing"]["training"] / self.info["hardware"]["workers"] for line in self.rounds)
+        return median(whole - part for whole, part in zip(self.seconds, training, strict=True))
 
 
 def fedflower(config: Config) -> Measurement:
@@ -61,14 +68,15 @@ def fedflower(config: Config) -> Measurement:
                         used.append(sum(server.cpu_times()[:2]))
             if process.returncode:
                 raise RuntimeError(process.communicate()[1])
-        rounds = read_metrics(metrics)
+        run = load_run(metrics.parent)
+        rounds = run.metrics
     return Measurement(
         [line["seconds"] - line["timing"]["evaluation"] for line in rounds[1:]],
         memory.peak(),
         rounds[1:],
-        [memory.peak(start, end) for start, end in pairwise(ends)],
         ends[1] - ends[0],
         np.diff(used).tolist() if len(used) == len(rounds) else [],
+        run.info,
     )
 
 

@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,7 +21,7 @@ def bytes_in_use(processes: list[psutil.Process]) -> int:
 
 class MemoryWatch:
     def __init__(self, seconds: float = 2.0) -> None:
-        self.samples: list[tuple[float, int]] = []
+        self._peak = 0
         self._seconds = seconds
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch)
@@ -35,9 +34,9 @@ class MemoryWatch:
         self._done.set()
         self._thread.join()
 
-    def peak(self, start: float = 0, end: float = float("inf")) -> int:
-        return max((size for moment, size in self.samples if start <= moment <= end), default=0)
+    def peak(self) -> int:
+        return self._peak
 
     def _watch(self) -> None:
         while not self._done.wait(self._seconds):
-            self.samples.append((time.time(), bytes_in_use(psutil.Process().children(recursive=True))))
+            self._peak = max(self._peak, bytes_in_use(psutil.Process().children(recursive=True)))
