@@ -15,7 +15,7 @@ Sources = dict[str, bytes]
 
 class NotApprovedError(TellableError):
     def __init__(self, spec: str, has_changed: bool) -> None:
-        state = "has changed since its staff approved it" if has_changed else "is not approved there"
+        state = "has changed since its staff approved it, or is missing" if has_changed else "is not approved there"
         super().__init__(f"the plug-in {printable(spec)} {state}. They can approve it with `fedflower site approve`.")
 
 

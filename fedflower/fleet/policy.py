@@ -37,6 +37,8 @@ least-images = 1
 # A privacy budget over all runs. With it, the device takes part only in runs with dp-level = image.
 # dp-epsilon = 8.0
 # dp-delta = 1e-5
+# No budget covers the scores on images that a run holds out. With this line too, the device sends none.
+# dp-scores = false
 
 # `fedflower site approve` adds a line for each plug-in, with its hash. Delete the line to withdraw the approval.
 """
@@ -52,6 +54,7 @@ class Policy(BaseModel):
     least_images: int = Field(1, ge=1)
     dp_epsilon: float | None = Field(None, ge=0.01, le=1000)
     dp_delta: float | None = Field(None, ge=1e-15, le=0.1)
+    dp_scores: bool = True
     plugins: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = {}
 
     @field_validator("folders")
@@ -62,9 +65,9 @@ class Policy(BaseModel):
         return folders
 
     @model_validator(mode="after")
-    def _delta_has_an_epsilon(self) -> Self:
-        if self.dp_delta and not self.dp_epsilon:
-            raise ValueError("dp-delta needs dp-epsilon beside it")
+    def _budget_is_whole(self) -> Self:
+        if (self.dp_delta or not self.dp_scores) and not self.dp_epsilon:
+            raise ValueError(f"{'dp-delta' if self.dp_delta else 'dp-scores'} needs dp-epsilon beside it")
         return self
 
     def imposed_on(self, node_config: UserConfig) -> UserConfig:

@@ -16,7 +16,7 @@ ORDERS = (
     *(tenths / 10 for tenths in (*range(11, 20), *range(20, 50, 2), *range(50, 80, 5))),
     *range(8, 64), 80, 96, 128, 192, 256, 512, 1024,
 )  # fmt: skip
-_LEAST_NOISE, _MOST_NOISE = 0.1, 1e5
+_NO_NOISE, _LEAST_NOISE, _MOST_NOISE = 1e-6, 0.1, 1e5
 
 
 class Release(NamedTuple):
@@ -80,6 +80,8 @@ def calibrated(turn: Release, turns: int, budget: float, delta: float) -> Releas
 def _step_cost(noise_multiplier: float, sampling_rate: float) -> np.ndarray:
     import dp_accounting
 
+    if noise_multiplier < _NO_NOISE:  # its sums overflow there, and the NaN would come out as an epsilon of 0
+        return np.full(len(ORDERS), np.inf)
     # It warns of each order whose series is slow to converge. It leaves those out, which is the safe side.
     logging.getLogger("absl").setLevel(logging.ERROR)
     step = dp_accounting.PoissonSampledDpEvent(sampling_rate, dp_accounting.GaussianDpEvent(noise_multiplier))

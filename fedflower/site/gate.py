@@ -24,6 +24,7 @@ from fedflower.site.bundle import Bundle
 
 _ROUNDS = ("state-round", "checkpoint-round", "upcoming-checkpoint-round")
 _INSTRUCTIONS = {*_ROUNDS, "fingerprint", "cohort-size", NOISE, COUNT}
+_NO_SCORES = "its policy lets no score leave, since its budget does not cover them."
 _ROWS = {"rows", "validation-rows"}
 
 
@@ -79,6 +80,8 @@ def check_request(kind: str, request: Request, policy: Policy, node_config: User
         raise TellableError("the run's price for a count is not a number from 0.")
     if policy.dp_epsilon and config.dp_level == "image" and not request.count_epsilon:
         raise TellableError("its policy's budget allows no run that hears its exact number of images.")
+    if not policy.dp_scores and (config.dataset == DEVICE_DATA or config.validation_share or config.eval_clients):
+        raise TellableError(f"{_NO_SCORES} Give the server a dataset, and leave out validation-share and eval-clients.")
     if config.num_clients < policy.least_sites:
         raise TellableError(
             f"its policy demands at least {counted(policy.least_sites, 'site')}, and the run has {config.num_clients}."
@@ -90,7 +93,7 @@ def check_request(kind: str, request: Request, policy: Policy, node_config: User
             raise TellableError(f"its policy demands {least} images behind any statistic. Raise {key} to that.")
 
 
-def check_records(kind: str, content: RecordDict, node_config: UserConfig) -> None:
+def check_records(kind: str, content: RecordDict, policy: Policy, node_config: UserConfig) -> None:
     """A simulated node takes paths and client state from its messages, and may be dealt any rows."""
     if kind == MessageType.QUERY:
         return
@@ -103,6 +106,8 @@ def check_records(kind: str, content: RecordDict, node_config: UserConfig) -> No
     is_sound = isinstance(noise, int | float) and 0 <= noise < math.inf  # NaN would pass any limit
     if not is_sound or any(type(each) is not int or each < 0 for each in numbers + clients):
         raise TellableError("the message has a number that fedflower never sends.")
+    if not policy.dp_scores and kind == MessageType.EVALUATE and "question" not in header:
+        raise TellableError(_NO_SCORES)
     if STATE in content or any("path" in record for record in content.config_records.values()):
         raise TellableError("it neither hands out its state nor opens a file that a message names.")
     if unknown := sorted(task.keys() - _INSTRUCTIONS - (set() if node_config.get("dataset") else _ROWS)):

@@ -71,7 +71,8 @@ class Keeper:
             trainer = self._admit(flower_run, kind, content, request, bundle)
         except Exception as error:  # whatever cannot be checked is refused
             return self._refuse(kind, str(error) if isinstance(error, TellableError) else cause_of(error))
-        asked = {"kind": kind, "round": header.get("server-round"), "question": header.get("question")}
+        question = header.get("question") if kind == MessageType.EVALUATE else None  # as the trainer reads it
+        asked = {"kind": kind, "round": header.get("server-round"), "question": question}
         try:
             reply = trainer.answer(kind, content)
         except (TrainerError, OSError) as error:
@@ -99,7 +100,7 @@ class Keeper:
         policy = self._policy()
         node_config = policy.imposed_on(self._node_config)
         gate.check_request(kind, request, policy, node_config)
-        gate.check_records(kind, content, node_config)
+        gate.check_records(kind, content, policy, node_config)
         if waiting := gate.unapproved(request, bundle, policy):
             keep_offers(self._state, waiting)
             raise NotApprovedError(spec := next(iter(waiting)), has_changed=spec in policy.plugins)

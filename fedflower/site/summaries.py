@@ -47,6 +47,7 @@ def render_status(device: InstalledDevice) -> str:
         "Least sites": policy.least_sites,
         "Least images": least_images(node_config),
         "Privacy budget": f"{left}; private runs have spent {spent:g}, at dp-delta = {budget.delta:g}",
+        "Scores": "are sent without noise" if policy.dp_scores else "are not sent",
         "Stored": f"{counted(len(run_folders(device.state)), 'run')} in {device.state}",
         "Files for you": staff if staff.exists() else None,
         "Log": device.log.file,

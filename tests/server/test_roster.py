@@ -11,6 +11,7 @@ from fedflower.base.errors import InputError, RunError
 from fedflower.runs.reader import load_run
 from fedflower.server import roster
 from fedflower.server.run import run_on_grid
+from tests.support import in_process
 from tests.support.fake_grid import FIRST_NODE, FakeGrid
 from tests.support.images import write_images
 from tests.support.real_flower import SMALL
@@ -182,3 +183,10 @@ def test_a_device_may_not_choose_its_own_scaling_of_deep_images(tmp_path):
     settings = settings_in(tmp_path / "run", **{"dataset": "devices", "num-clients": 1, "image-size": 8})
     with pytest.raises(InputError, match=r"north.*16-bit or float.*pixel-range"):
         run_on_grid(FakeGrid(client_app.app, 1, configs), settings)
+
+
+def test_devices_that_cannot_use_their_gpu_say_why(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("fedflower.training.device.why_no_gpu", lambda: "The driver is too old.")
+    settings = SMALL | {"num-clients": 2, "num-server-rounds": 1}
+    in_process.run(tmp_path, settings, devices=[{"device-name": "north"}, {"device-name": "south"}])
+    assert capsys.readouterr().out.count("On north, south: Training is on the CPU. The driver is too old.") == 1

@@ -9,7 +9,7 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.cli.build import build_fab_from_disk
 
-from fedflower.base.errors import InputError
+from fedflower.base.errors import InputError, RunError
 from fedflower.client.answers import answer
 from fedflower.config import KEYS
 from fedflower.site import keeper
@@ -113,6 +113,8 @@ def test_no_spelling_leads_out_of_an_allowed_folder(site, tmp_path, monkeypatch)
         ({}, {"run_id": ".."}, {}, "an id that fedflower never makes"),
         ({"dp-level": "image"}, {"count_epsilon": -5}, {}, "not a number from 0"),
         ({"dp-level": "image"}, {}, {"dp-epsilon": 3}, "exact number of images"),
+        ({"dataset": "devices"}, {}, {"dp-epsilon": 3, "dp-scores": False}, "lets no score leave"),
+        ({"validation-share": 0.1}, {}, {"dp-epsilon": 3, "dp-scores": False}, "lets no score leave"),
         ({"num-clients": 2}, {}, {"least-sites": 3}, "at least 3 sites, and the run has 2"),
         ({"batch-size": 4}, {}, {"least-images": 5}, "Raise batch-size"),
         ({"personalised-samples": 4}, {}, {"least-images": 5}, "Raise personalised-samples"),
@@ -246,11 +248,33 @@ def test_a_budget_in_the_policy_is_kept_and_shown(site, run_behind_the_gate, tmp
     assert left == pytest.approx(5 - run.metrics[0]["epsilon"], abs=0.01)
 
 
+def test_a_site_that_sends_no_scores_trains_for_a_server_with_test_images(site, run_behind_the_gate, tmp_path):
+    site.node_config["dataset"] = write_images(tmp_path / "photos", {"0": 20, "1": 20}, 8)
+    site.set_policy({"dp-epsilon": 9, "dp-scores": False})
+    sent = []
+    run = run_behind_the_gate({"dp-level": "image", "dataset": "digits"}, sent.append)
+    assert run.metrics[0]["clients"] == [0]
+    (training,) = (message.content for message in sent if message.metadata.message_type == "train")
+    training["config"]["scores"] = ["global"]
+    assert "lets no score leave" in site.keeper().answer(1, "evaluate", lambda: training).reason
+
+
+@pytest.mark.parametrize("noise", [0.0, 1e-160])
+def test_a_turn_with_next_to_no_noise_is_past_any_budget(site, run_behind_the_gate, tmp_path, noise):
+    def without_noise(message):
+        if "task" in message.content:
+            message.content["task"]["noise-multiplier"] = noise
+
+    site.node_config["dataset"] = write_images(tmp_path / "photos", {"a": 20, "b": 20}, 8)
+    with pytest.raises(RunError, match="another turn would take it past"):
+        run_behind_the_gate({"dp-level": "image", "classes": "a,b"}, without_noise)
+
+
 def test_a_device_makes_the_privacy_checks_that_a_server_has_skipped(site, run_behind_the_gate, tmp_path):
     def with_a_leaking_loss(message):
         if job := message.content["config"].get("job"):
             message.content["config"]["job"] = job.replace('"settings":{', '"settings":{"loss":"balanced",')
 
     site.node_config["dataset"] = write_images(tmp_path / "photos", {"a": 20, "b": 20}, 8)
-    with pytest.raises(Exception, match="counts a client's labels without noise"):
+    with pytest.raises(RunError, match="counts a client's labels without noise"):
         run_behind_the_gate({"dp-level": "image", "classes": "a,b"}, with_a_leaking_loss)
