@@ -13,7 +13,7 @@ from fedflower.report.groups import Group, group_runs
 from fedflower.report.study_facts import StudyFacts
 from fedflower.report.tuning import Tuning, tuning_notes
 from fedflower.report.verdict import UNEVEN, BandwidthDuel, Duel, find_bandwidth_duels, overall_sentence
-from fedflower.report.warnings import listed
+from fedflower.report.warnings import MISSES_CLASSES, listed
 from fedflower.runs.reader import Run
 
 _IMBALANCED = (
@@ -87,6 +87,9 @@ class Comparison:
         for run in (run for group in self.groups for run in group.completed):
             for warning in run.warnings:
                 affected.setdefault(warning, []).append(run.path.name)
+        if len(missing := [warning for warning in affected if warning.startswith(MISSES_CLASSES)]) > 2:
+            # Each seed's split starves other classes, and a line for each would bury the other notes.
+            affected[f"{MISSES_CLASSES} some class."] = [name for warning in missing for name in affected.pop(warning)]
         for warning, names in affected.items():
             where = "Every run" if len(names) == len(runs) else listed(names)
             yield warning if len(runs) == 1 else f"{where}: {warning}"

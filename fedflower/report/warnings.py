@@ -5,6 +5,7 @@ from fedflower.report.outliers import Outlier, outliers_of
 from fedflower.runs.gaps import score_gaps
 from fedflower.runs.reader import Run
 
+MISSES_CLASSES = "The last model gets no test image right in"
 _MOST_NAMED = 12
 
 
@@ -19,7 +20,7 @@ def run_warnings(run: Run, outliers: list[Outlier] | None = None) -> list[str]:
     if scores := run.scores():
         if missed := [printable(run.info["classes"][label]) for label, hit in scores.tally.recalls.items() if not hit]:
             share = f"{len(missed)} of {len(scores.tally.recalls)} classes"
-            warnings.append(f"The last model gets no test image right in {share}: {listed(missed)}.")
+            warnings.append(f"{MISSES_CLASSES} {share}: {listed(missed)}.")
         if run.status == "finished" and scores.round != run.last_round:
             warnings.append(f"The scores are those of round {scores.round}, and the model is round {run.last_round}'s.")
     if run.traits.isolated:
