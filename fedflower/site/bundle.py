@@ -20,6 +20,7 @@ from fedflower.client.causes import TellableError
 APP_ID = "fedflower/fedflower"
 _COMPONENTS = {"serverapp": "fedflower.server_app:app", "clientapp": "fedflower.client_app:app"}
 _BESIDE_THE_PACKAGE = ("strategies/", "topologies/")  # in a checkout
+_PRESETS = "fedflower/configs/__init__.py"  # only a wheel has it, and no node imports it
 _MOST_BYTES = 64 * 2**20
 
 
@@ -68,7 +69,7 @@ def read_bundle(content: bytes) -> Bundle:
     }
     theirs = {name: text.replace(b"\r\n", b"\n") for name, text in files.items() if name.startswith("fedflower/")}
     ours = _installed()
-    if differing := sorted(name for name in theirs | ours if theirs.get(name) != ours.get(name)):
+    if differing := sorted(name for name in (theirs | ours).keys() - {_PRESETS} if theirs.get(name) != ours.get(name)):
         raise TellableError(
             f"the run's code differs from the fedflower {fedflower.__version__} that is installed there, in "
             f"{first_few(map(_shown, differing), 3)}. Install the same on the device and on your own machine."

@@ -7,7 +7,9 @@ import sys
 import zipfile
 
 import pytest
+from flwr.cli.build import build_fab_from_disk
 
+from fedflower.launch.staging import stage_app
 from fedflower.runs.reader import load_run
 from tests.support import ROOT
 from tests.support.images import write_images
@@ -28,6 +30,9 @@ def test_the_wheel_holds_one_package_that_does_the_main_job(tmp_path):
     outside = environment(PYTHONPATH=tmp_path / "site")
     where = [sys.executable, "-c", "import fedflower.strategies as s; print(s.__file__)"]
     assert subprocess.check_output(where, env=outside, cwd=tmp_path, text=True).startswith(str(tmp_path / "site"))
+    (tmp_path / "checkout.fab").write_bytes(build_fab_from_disk(stage_app(tmp_path / "app")))
+    accept = "from fedflower.site.bundle import read_bundle; read_bundle(open('checkout.fab', 'rb').read())"
+    subprocess.run([sys.executable, "-c", accept], env=outside, cwd=tmp_path, check=True)  # as a device would
     done = fedflower("run", "digits-gossip", "--set", "strategy=fedavg", "--out", "run", env=outside, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert load_run(tmp_path / "run").accuracy()["final"] >= 0.85
