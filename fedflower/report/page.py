@@ -160,7 +160,10 @@ def render_page(contents: Contents) -> str:
     sections = [
         section
         for section in contents.sections
-        if section.borrowed or any(section.charts.values()) or any(table.rows for table in section.tables.values())
+        if section.statements
+        or section.borrowed
+        or any(section.charts.values())
+        or any(table.rows for table in section.tables.values())
     ]
     return environment.from_string(GRID_MACRO + _TEMPLATE).render(report=contents, sections=sections, style=STYLE)
 
