@@ -1,7 +1,4 @@
-"""Every change that fedflower makes to Flower and Ray while they run. Each fails if what it changes is gone.
-
-A device's `fleet/launcher.py` holds the only other one, since it cannot import fedflower.
-"""
+"""Every change that fedflower makes to Flower and Ray while they run. Each fails if what it changes is gone."""
 
 import logging
 import os
