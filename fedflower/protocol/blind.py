@@ -1,0 +1,10 @@
+"""The questions of a run that is hidden from its server."""
+
+ADVERTISE, SHARE_KEYS, CONFIRM, REVEAL = STEPS = "blind:advertise", "blind:share-keys", "blind:confirm", "blind:reveal"
+"""Between the second and the third comes the question whose answer is masked."""
+TRAIN = "blind:train"
+BLIND = "blind"
+"""The record that goes with them. It has some of these arrays:"""
+TOPIC, CONTENT, READERS, FIRST = "topic", "content", "readers", "first"
+MASKED = "masked"
+"""The part of an answer that is added up."""
