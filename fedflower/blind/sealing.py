@@ -41,7 +41,9 @@ def seal(member: Member, server_round: int, first: bytes, model: Model, readers:
         member.roster.admit(card)
     card, key = member.identity.card, os.urandom(32)
     origin = _origin(member, first, server_round, member.client, card)
-    ciphertext = AESGCM(key).encrypt(_NONCE, save({k: np.require(a, requirements="C") for k, a in model.items()}), origin)
+    ciphertext = AESGCM(key).encrypt(
+        _NONCE, save({k: np.require(a, requirements="C") for k, a in model.items()}), origin
+    )
     wraps = {
         reader: _SUITE.encrypt(key, X25519PublicKey.from_public_bytes(each.encryption), _address(origin, reader))
         for reader, each in {**readers, member.client: card}.items()

@@ -116,7 +116,9 @@ class Party:
             raise ProtocolError("a device or a key occurs twice in the sum")
         self._check_enough(adverts)
         needed = threshold(len(adverts))
-        for_masks, own_mask = (shamir.split(s, needed, adverts) for s in (self.secrets.for_masks, self.secrets.own_mask))
+        for_masks, own_mask = (
+            shamir.split(s, needed, adverts) for s in (self.secrets.for_masks, self.secrets.own_mask)
+        )
         plain = {peer: _Shares(for_masks=for_masks[peer], own_mask=own_mask[peer]).to_array() for peer in adverts}
         view = self._view
         return ByPeer(

@@ -119,7 +119,9 @@ class BlindAnswers:
         party.shares_in(received)  # before any work is done or paid for
         if party.topic.name != question or party.topic.inputs != self._inputs(question):
             raise ProtocolError("it was given another question or model than its peers")
-        self._journal.once(self._named("received"), digest("received", received), lambda: {"content": received.to_array()})
+        self._journal.once(
+            self._named("received"), digest("received", received), lambda: {"content": received.to_array()}
+        )
         if question == blind.TRAIN:
             answer = self._train(party)
         else:

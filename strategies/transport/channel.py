@@ -35,7 +35,9 @@ class Channel:
     ) -> Answers:
         """With `singly`, each client gets a message of its own."""
         config = ConfigRecord({**self.config, "question": question})
-        messages = exchange.messages(MessageType.EVALUATE, config, payload, is_servers, exchange.singly() if singly else None)
+        messages = exchange.messages(
+            MessageType.EVALUATE, config, payload, is_servers, exchange.singly() if singly else None
+        )
         try:
             yield from exchange.answers(self.grid.send_and_receive(LazyMessages(messages), timeout=self.timeout))
         finally:

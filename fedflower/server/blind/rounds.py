@@ -29,7 +29,9 @@ class MaskedRounds:
         strategy, number, start = self._strategy, exchange.server_round, self._strategy.global_model()
         if not exchange.asked:
             return None
-        adding = MaskedSum(strategy.loop.channel, self._fleet.run_folder, TRAIN, digest_of_arrays(start, {}), exchange.asked)
+        adding = MaskedSum(
+            strategy.loop.channel, self._fleet.run_folder, TRAIN, digest_of_arrays(start, {}), exchange.asked
+        )
         summed = adding.add_up(partial(strategy.payload, number))
         exchange.settle(summed.replies)
         self._fleet.accept_unseen(number, summed.replies.metrics)

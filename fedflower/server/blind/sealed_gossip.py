@@ -90,7 +90,9 @@ class SealedGossip(Gossip):
 
         mean = None
         if fleet.needs_the_model(number):
-            summed = MaskedSum(channel, fleet.run_folder, TRAIN, self._first, exchange.asked).add_up(payload, keep, False)
+            summed = MaskedSum(channel, fleet.run_folder, TRAIN, self._first, exchange.asked).add_up(
+                payload, keep, False
+            )
             like, structure = self.store.read(), structure_of(fleet.experiment.network)
             replies, mean = summed.replies, summed.words and model_words.mean_of(summed.words, like, None, structure)
             exchange.settle(replies)

@@ -43,7 +43,9 @@ class Summed:
 
 
 class MaskedSum:
-    def __init__(self, channel: Channel, run_folder: Path, question: str, inputs: bytes, clients: Sequence[int]) -> None:
+    def __init__(
+        self, channel: Channel, run_folder: Path, question: str, inputs: bytes, clients: Sequence[int]
+    ) -> None:
         self._channel, self._question, self._clients = channel, question, list(clients)
         self._topic = Topic(round=channel.server_round, name=question, inputs=inputs)
         self._journal = Journal(checkpoint_folder(run_folder) / "blind", channel.server_round)
@@ -110,7 +112,10 @@ class MaskedSum:
             if take:
                 take(client, with_part(answer, blind.MASKED, {}))
         outcome = exchange.outcome()
-        self._metrics, self._failures = {c: dict(m) for c, m in outcome.metrics.items()}, self._failures | dict(outcome.failures)
+        self._metrics, self._failures = (
+            {c: dict(m) for c, m in outcome.metrics.items()},
+            self._failures | dict(outcome.failures),
+        )
         self._check(adverts.by_client, self._metrics)
         return total
 
@@ -123,7 +128,9 @@ class MaskedSum:
         revealed = self._ask(blind.REVEAL, signatures, lambda client: signed, ByPeer)
         self._check_helpers(revealed, needed)
         try:
-            return unmasked({name: a.copy() for name, a in total.items()}, adverts.by_client, survivors.clients, revealed)
+            return unmasked(
+                {name: a.copy() for name, a in total.items()}, adverts.by_client, survivors.clients, revealed
+            )
         except ProtocolError as error:
             raise RunError(f"Round {self._topic.round}: {error}. Nothing of that round was used.") from None
 
@@ -132,7 +139,9 @@ class MaskedSum:
     ) -> dict[int, Told]:
         exchange, told = self._channel.exchange(clients), {}
         exchange.quorum = 0
-        asking = self._channel.ask(exchange, step, lambda c: self._with_record(RecordDict(), content(c[0])), singly=True)
+        asking = self._channel.ask(
+            exchange, step, lambda c: self._with_record(RecordDict(), content(c[0])), singly=True
+        )
         for client, answer in asking:
             try:
                 told[client] = kind.from_array(answer.get("answer"))

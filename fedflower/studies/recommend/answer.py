@@ -220,6 +220,7 @@ class Answer:
             yield "Try more --passes or --hours, another model, or more images, and check the labels."
         elif self.pays == "no":
             yield "Let each site train this model on its own folder, which needs no fleet."
+            yield "Only a site that has no labelled photos yet would need the federated one."
         elif self.pays == "unclear":
             yield "Federate if one model must serve all sites, or new ones. Otherwise a site may as well train alone."
 

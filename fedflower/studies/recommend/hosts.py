@@ -100,6 +100,8 @@ class _ProgressOnly(Display):
             case RunEnded():
                 self.outcomes[0].end(event)
                 self._index += 1
+            case RoundEnded(rounds=1):
+                pass
             case RoundEnded():
                 super().show(RoundEnded(round=event.round, rounds=event.rounds, train_loss=event.train_loss))
             case Note():
