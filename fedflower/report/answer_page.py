@@ -69,7 +69,7 @@ and its log says where.</p>
 {% if suspects %}
 <h3>Labels to look at</h3>
 <p class="caption">The {{ suspects | length }} labels that a head on {{ audit.model }} doubts most, without having seen
-these images. It can be wrong itself. audit.json lists all {{ audit.suspect_labels | length }}
+these images. Some are only hard to tell. audit.json lists all {{ audit.suspect_labels | length }}
 that it does not confirm.</p>
 <div class="pictures">
 {% for each in suspects %}

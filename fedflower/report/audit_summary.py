@@ -23,7 +23,7 @@ def site_table(audit: Audit) -> Table:
         Column("Images", "images", count),
         Column("Classes", "classes", count),
         Column("Copies", "copies", count),
-        Column("Likely mislabelled", "likely_mislabelled", count),
+        Column("Doubted labels", "likely_mislabelled", count),
         Column("Distance", "distance", "{:.2f}".format),
         Column("Too small to score", "too_small_to_score"),
     ]
