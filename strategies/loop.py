@@ -22,6 +22,7 @@ from .codecs.base import Compressor
 from .result import Replies, RoundResult, Update
 from .server_optimizers import ServerOptimizer
 from .snapshots import Snapshots
+from .transport.channel import Channel, Payload
 from .transport.choco import ChangeRelay
 from .transport.exchange import Exchange
 from .transport.mailbox import decoded
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class Residence(Protocol):
-    """Workers that keep the clients' models between rounds. They take over a round's messages and its sums."""
+    """It takes over a round's messages and its sums, where the models stay in the workers or are hidden."""
 
     def messages(self, exchange: Exchange, config: ConfigRecord) -> Iterator[Message]: ...
 
@@ -51,6 +52,8 @@ class Loop:
     head_start: Callable[[], tuple[Model, Replies]] | None = None
     """Where the app sets it, it opens round 1, and gives a better first model and who helped to make it."""
     residence: Residence | None = None
+    channel: Channel
+    """For the questions of the present round."""
 
     def __init__(
         self,
@@ -93,7 +96,7 @@ class Loop:
             for array in model.values():
                 array.flags.writeable = False
             training = self._helpers if strategy.closed_form else self._training.outcome()
-            phases = tuple(self._questions), training, self._evaluation.outcome()
+            phases = tuple(self.channel.outcomes), training, self._evaluation.outcome()
             yield RoundResult(number, model, *phases, MappingProxyType(extra), self._meter.traffic())
 
     def send_models(self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid) -> Iterable[Message]:
@@ -102,8 +105,9 @@ class Loop:
         # Flower's strategies go on from the arrays that they are handed. Clients' own models outlast those.
         if not self._has_begun or (number == 1 if strategy.stores_each_client else arrays is not self.arrays):
             self._begin(arrays)
-        self._number, self._config, self._grid = number, config, grid
-        self._meter, self._questions = TrafficMeter(strategy, number, self.layout.nbytes), list[Replies]()
+        self._number, self._grid = number, grid
+        self._meter = TrafficMeter(strategy, number, self.layout.nbytes)
+        self.channel = Channel(self.fleet, grid, number, config, self._meter, self._timeout)
         self.store.server_round, strategy.extra_metrics = number, {}
         self.fleet.refresh(grid)
 
@@ -160,25 +164,18 @@ class Loop:
 
     def ask(self, clients: Iterable[int], question: str) -> dict[int, dict[str, Any]]:
         self.fleet.question_begins(question)
-        return dict(self._answers(clients, question, partial(self.strategy.payload, self._number)))
+        exchange, payload = self._exchange(dict.fromkeys(clients)), partial(self.strategy.payload, self._number)
+        return dict(self.channel.ask(exchange, question, payload, is_servers=False))
 
-    def ask_before_training(
-        self,
-        clients: Iterable[int],
-        question: str,
-        records: Mapping[str, ArrayRecord] | None,
-        take: Callable[[int, dict[str, Any]], None],
-    ) -> Replies:
-        """For `head_start`. Any `records` go with the first model, and each answer is handed to `take` as it comes."""
+    def with_first_model(self, records: Mapping[str, ArrayRecord] | None) -> Payload:
+        """For the questions of a `head_start`. Without `records`, not even the model goes with them."""
 
         def payload(batch: list[int]) -> RecordDict:
             if records is None:
                 return RecordDict()
             return RecordDict({**pack_own_models(batch, self.store, self.fleet.shares_disk), **records})
 
-        for client, answer in self._answers(clients, question, payload, is_servers=True):
-            take(client, answer)
-        return self._questions[-1]
+        return payload
 
     def aggregate(self, replies: Iterable[Weighted]) -> Model | None:
         self._unused_keys.discard("aggregator")
@@ -198,18 +195,6 @@ class Loop:
     @property
     def reply_layout(self) -> Layout:
         return self.layout if self.strategy.client_turn.sends_parts else self.layout.without_parts()
-
-    def _answers(
-        self,
-        clients: Iterable[int],
-        question: str,
-        payload: Callable[[list[int]], RecordDict],
-        is_servers: bool = False,
-    ) -> Iterator[tuple[int, dict[str, Any]]]:
-        exchange, config = self._exchange(dict.fromkeys(clients)), ConfigRecord({**self._config, "question": question})
-        messages = LazyMessages(exchange.messages(MessageType.EVALUATE, config, payload, is_servers))
-        yield from exchange.answers(self._grid.send_and_receive(messages, timeout=self._timeout))
-        self._questions.append(exchange.outcome())
 
     def _begin(self, arrays: ArrayRecord) -> None:
         model = from_record(arrays)

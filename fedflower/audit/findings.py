@@ -12,7 +12,7 @@ AUDIT_FILE = "audit.json"
 NO_SITE = -1
 FEWEST_TO_SCORE = 5
 """With fewer test images, a single one moves a class's recall by over 20 points."""
-LIKELY = 0.5
+LIKELY = 0.8
 """From this doubt on, a label counts as likely to be wrong."""
 
 
@@ -22,7 +22,7 @@ class Suspect(BaseModel):
     label: str
     suggested: str
     doubt: float
-    """The probability of the suggested class, less that of the label."""
+    """One less the odds of the label against the suggested class."""
 
 
 class SiteAudit(BaseModel):

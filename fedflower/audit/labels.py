@@ -2,7 +2,6 @@
 
 import numpy as np
 from PIL import Image
-from scipy.special import softmax
 
 from fedflower.base.seeds import generator
 from fedflower.ridge.sums import Sums, at_unit_length
@@ -20,10 +19,8 @@ def pixel_features(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 def doubts(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's likeliest class, and how much likelier that is than its label, in 0..1."""
-    chances, images = softmax(logits, axis=1), np.arange(len(labels))
-    suggested = logits.argmax(axis=1)
-    return suggested, chances[images, suggested] - chances[images, labels]
+    """Each image's likeliest class, and one less the odds of its label against that class."""
+    return logits.argmax(axis=1), -np.expm1(logits[np.arange(len(labels)), labels] - logits.max(axis=1))
 
 
 def distance(own: Sums, others: Sums) -> float | None:

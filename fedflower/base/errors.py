@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Something that the user gave is wrong. The message names the cause and the remedy."""
 
 
+class ProtocolError(InputError):
+    """A check of keys, masks or seals has failed. The message holds nothing of a device's data."""
+
+
 class RunError(RuntimeError):
     """A run started and could not finish."""
 

@@ -14,7 +14,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from fedflower.blind.statements import ProtocolError, Wire, statement
+from fedflower.base.errors import ProtocolError
+from fedflower.blind.statements import Wire, statement
 
 _CURVE, _ECDSA = ec.SECP384R1(), ec.ECDSA(hashes.SHA384())
 

@@ -10,8 +10,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from fedflower.base import owner_only
-from fedflower.base.errors import InputError
-from fedflower.blind.statements import ProtocolError
+from fedflower.base.errors import InputError, ProtocolError
 from fedflower.runs.atomic import write_bytes
 from fedflower.strategies import Model
 

@@ -10,9 +10,9 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from fedflower.base import owner_only
-from fedflower.base.errors import InputError
+from fedflower.base.errors import InputError, ProtocolError
 from fedflower.blind.identity import Identity, PeerRoster, point_of
-from fedflower.blind.statements import ProtocolError, Wire
+from fedflower.blind.statements import Wire
 from fedflower.runs.atomic import write_bytes
 
 ROSTER_VARIABLE = "FEDFLOWER_ROSTER"

@@ -8,7 +8,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from fedflower.blind.statements import ProtocolError, statement
+from fedflower.base.errors import ProtocolError
+from fedflower.blind.statements import statement
 from fedflower.strategies import Model
 
 _BYTES_AT_ONCE = 2**18

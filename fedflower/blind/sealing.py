@@ -15,8 +15,9 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from safetensors.numpy import load, save
 
+from fedflower.base.errors import ProtocolError
 from fedflower.blind.identity import Card, Member
-from fedflower.blind.statements import ProtocolError, Wire, digest, statement
+from fedflower.blind.statements import Wire, digest, statement
 from fedflower.strategies import Model
 
 CIPHERTEXT, ENVELOPE = "ciphertext", "envelope"

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from functools import lru_cache, reduce
 
-from fedflower.blind.statements import ProtocolError
+from fedflower.base.errors import ProtocolError
 
 SECRET_BYTES, _SHARE_BYTES = 32, 33
 _PRIME = 2**256 + 297

@@ -8,11 +8,7 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from fedflower.base.errors import InputError
-
-
-class ProtocolError(InputError):
-    """A check has failed. The message holds nothing of a device's data, so the server may hear it."""
+from fedflower.base.errors import ProtocolError
 
 
 class Wire(BaseModel):

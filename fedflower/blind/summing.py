@@ -13,10 +13,11 @@ import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from fedflower.base.errors import ProtocolError
 from fedflower.blind import shamir
 from fedflower.blind.identity import Card, Member
 from fedflower.blind.masks import agree, apply_masks, pair_seed, public_of
-from fedflower.blind.statements import ProtocolError, Wire, digest, statement
+from fedflower.blind.statements import Wire, digest, statement
 from fedflower.strategies import Model
 
 FEWEST_SITES = 3

@@ -2,9 +2,13 @@
 
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+if TYPE_CHECKING:
+    from fedflower.fleet.keys import KeyPair
+    from fedflower.fleet.stored import StoredFleet
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None)
 
@@ -21,6 +25,11 @@ def fleet() -> None:
     Example:
       fedflower fleet init my-fleet --host fleet.example.org --devices 4
     """
+
+
+AuthorityKey = Annotated[
+    Path | None, typer.Option("--ca-key", metavar="FILE", help="The authority's key, if it is no longer DIR/ca/ca.key.")
+]
 
 
 @app.command()
@@ -79,6 +88,7 @@ def add(
     dataset: Annotated[
         str | None, typer.Option(metavar="PATH", help="Where they keep their own data, if not where the others do.")
     ] = None,
+    ca_key: AuthorityKey = None,
 ) -> None:
     """Write keys and service files for new devices, and register them.
 
@@ -91,14 +101,16 @@ def add(
     """
     from fedflower.base.errors import RunError
     from fedflower.fleet import layout
-    from fedflower.fleet.changes import add_devices
+    from fedflower.fleet.changes import add_devices, find_authority
     from fedflower.fleet.control import connect
     from fedflower.fleet.steps import render_device_steps
     from fedflower.fleet.stored import StoredFleet
 
     stored = StoredFleet.open(folder)
+    authority = find_authority(stored, ca_key)
     added = add_devices(stored, _split(names), dataset)
     typer.echo("Added " + ", ".join(f"{device.name} (partition-id {device.partition_id})" for device in added) + ".")
+    _sign_the_roster(stored, authority)
     try:
         with connect(stored) as control:
             for device in added:
@@ -110,7 +122,7 @@ def add(
 
 
 @app.command()
-def remove(folder: FleetFolder, names: Names) -> None:
+def remove(folder: FleetFolder, names: Names, ca_key: AuthorityKey = None) -> None:
     """Make devices' keys stop working, and delete their files from DIR.
 
     The SuperLink must be reachable. A key that DIR does not hold goes by the name or node id that `fleet status` shows.
@@ -119,14 +131,16 @@ def remove(folder: FleetFolder, names: Names) -> None:
     Example:
       fedflower fleet remove my-fleet south
     """
-    from fedflower.fleet.changes import remove_devices
+    from fedflower.fleet.changes import find_authority, remove_devices
     from fedflower.fleet.control import connect
     from fedflower.fleet.stored import StoredFleet
 
     stored = StoredFleet.open(folder)
+    authority = find_authority(stored, ca_key)
     with connect(stored) as control:
         removed = remove_devices(stored, control, _split(names))
     typer.echo(f"Removed {', '.join(removed)}. The SuperLink now refuses {'its key' if len(removed) == 1 else 'them'}.")
+    _sign_the_roster(stored, authority)
     left = stored.devices_at_hand()
     if [device.partition_id for device in left] != list(range(len(left))):
         chosen = ",".join(device.name for device in left)
@@ -172,12 +186,7 @@ def status(
 
 
 @app.command()
-def renew(
-    folder: FleetFolder,
-    ca_key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The authority's key, if it is no longer DIR/ca/ca.key.")
-    ] = None,
-) -> None:
+def renew(folder: FleetFolder, ca_key: AuthorityKey = None) -> None:
     """Renew the certificates for ten years, with a new key for the server.
 
     The devices keep their keys, and stay connected with their old ca.crt until it expires. The units of an earlier
@@ -215,6 +224,18 @@ def serve(
     from fedflower.fleet import superlink
 
     superlink.serve(operator, context.args)
+
+
+def _sign_the_roster(stored: "StoredFleet", authority: "KeyPair | None") -> None:
+    from fedflower.fleet import layout
+    from fedflower.fleet.changes import update_roster
+
+    if authority is None:
+        typer.echo("The roster is as before, since the authority's key is not here. Run `fleet renew --ca-key FILE`.")
+        return
+    update_roster(stored, authority)
+    file = layout.SERVER / layout.ROSTER
+    typer.echo(f"Copy {stored.folder / file} over the server's own {file}. It counts from the next run on.")
 
 
 def _split(names: list[str]) -> list[str]:

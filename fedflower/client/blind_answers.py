@@ -9,10 +9,11 @@ from filelock import FileLock
 from flwr.app import RecordDict
 
 from fedflower.base import owner_only
+from fedflower.base.errors import ProtocolError
 from fedflower.blind import fixed_point, model_words
 from fedflower.blind.journal import Journal
 from fedflower.blind.sealing import Readers, seal
-from fedflower.blind.statements import ProtocolError, digest, digest_of_arrays
+from fedflower.blind.statements import digest, digest_of_arrays
 from fedflower.blind.summing import FEWEST_SITES, Adverts, ByPeer, Party, Secrets, Survivors, Topic, advertise
 from fedflower.client.membership import LEAST_SITES
 from fedflower.client.site_images import SiteImages

@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 
-from fedflower.base.errors import InputError
+from fedflower.base.errors import InputError, ProtocolError
 
 SEE_LOG = "The device's log has the details."
 # What the server hears of a text with these words. A text with none of them is withheld, so a new one cannot leak.
@@ -65,7 +65,7 @@ def cause_of(error: BaseException) -> str:
         log(str(error))
     else:
         traceback.print_exception(error)
-    if isinstance(error, TellableError) or _is_literal(error):
+    if isinstance(error, TellableError | ProtocolError) or _is_literal(error):
         return str(error) if is_expected else f"{type(error).__name__}: {error}"
     number = getattr(error, "errno", None) or getattr(error.__cause__, "errno", None)
     cause = os.strerror(number) if isinstance(number, int) else ""

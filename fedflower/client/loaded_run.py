@@ -10,6 +10,7 @@ from flwr.app import RecordDict, UserConfig
 from fedflower.base.plugins import loaded_hash
 from fedflower.client.causes import TellableError, is_simulated
 from fedflower.client.frozen_weights import frozen_weights
+from fedflower.client.membership import Membership
 from fedflower.client.node import device_budget
 from fedflower.client.own_images import Rows, copy_of_the_servers, own_images
 from fedflower.client.site_demands import check_privacy, without_small_classes
@@ -61,6 +62,10 @@ class LoadedRun:
         self.turn = self.parts.turn if job.has_own_turn else Turn
         self.sums: SumCache = {}
         self.decomposed: dict[str, Solver] = {}
+
+    @cached_property
+    def membership(self) -> Membership:
+        return Membership(self.job, self.node_config, self.worker.network.frozen_arrays())
 
     @cached_property
     def first_features(self) -> Features:

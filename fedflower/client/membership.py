@@ -4,17 +4,18 @@ from pathlib import Path
 
 from flwr.app import UserConfig
 
+from fedflower.base.errors import ProtocolError
 from fedflower.blind.identity import Identity, Member
 from fedflower.blind.keyring import SimulatedFleet, own_identity, trusted_roster
 from fedflower.blind.methods import obstacle
-from fedflower.blind.statements import ProtocolError, digest, digest_of_arrays
+from fedflower.blind.statements import digest, digest_of_arrays
 from fedflower.client.causes import is_simulated
 from fedflower.client.state import state_folder
 from fedflower.config import KEYS
 from fedflower.protocol.messages import Job
 from fedflower.strategies import Model
 
-DEVICE_KEY, AUTHORITY, LEAST_SITES = KEY_FILES_AND_LIMIT = "device-key", "authority", "least-sites"
+DEVICE_KEY, AUTHORITY, LEAST_SITES = PEER_KEYS = "device-key", "authority", "least-sites"
 """Keys of the node config, which `site serve` fills in."""
 _MAY_CHANGE = ("num-server-rounds", "blind-server")
 

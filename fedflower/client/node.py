@@ -10,6 +10,7 @@ from fedflower.base.plugins import check_allowed
 from fedflower.client.causes import TellableError, cause_of, is_simulated, log
 from fedflower.client.device_budget import NODE_KEYS, DeviceBudget
 from fedflower.client.frozen_weights import kept_checksums
+from fedflower.client.membership import PEER_KEYS, identity_of
 from fedflower.client.own_images import OwnImages, own_images, told_notes
 from fedflower.client.site_rules import LEAST_IMAGES, least_images
 from fedflower.client.state import close_state, state_folder
@@ -18,7 +19,7 @@ from fedflower.config import DEVICE_DATA, Config
 from fedflower.data import relabel
 from fedflower.protocol.nodes import NodeQuery, NodeReport
 
-_KEYS = ("partition-id", "num-partitions", "dataset", "state-dir", LEAST_IMAGES, *NODE_KEYS)
+_KEYS = ("partition-id", "num-partitions", "dataset", "state-dir", LEAST_IMAGES, *NODE_KEYS, *PEER_KEYS)
 
 
 def device_budget(node_config: UserConfig) -> DeviceBudget | None:
@@ -48,6 +49,7 @@ def describe(node_config: UserConfig, query: NodeQuery) -> NodeReport:
             close_state(node_config)
             budget.check_run(config)
             report.frozen_checksums = kept_checksums(node_config)
+            report.card = identity.card if (identity := identity_of(node_config)) else None
         if node_config.get("dataset"):
             _describe_own_images(report, node_config, config, query, budget)
         elif config.dataset == DEVICE_DATA:

@@ -17,6 +17,7 @@ from fedflower.ridge.solving import losses_by_scale
 from fedflower.ridge.sums import Sums
 
 _OUTPUTS_TO_CALIBRATE = 200_000  # images times classes, over all clients
+_HOPELESS = 1e7  # a loss that can never be the least, and that a masked sum can still carry
 
 
 class RidgeAnswers:
@@ -57,7 +58,8 @@ class RidgeAnswers:
     def _validation_losses(self) -> dict[str, Any]:
         rows = self._images.validation_rows
         outputs, labels = self._features(rows) @ self._given["head"], self._split.labels[rows]
-        return {"losses": losses_by_scale(outputs, labels, np.ones(len(rows)), float(self._given["images"][0]))[None]}
+        losses = losses_by_scale(outputs, labels, np.ones(len(rows)), float(self._given["images"][0]))
+        return {"losses": np.minimum(losses, _HOPELESS)[None]}
 
     def _calibration(self) -> dict[str, Any]:
         solver = self._images.solver
@@ -69,7 +71,7 @@ class RidgeAnswers:
         features, labels = self._features(self._rows[is_drawn]), self._labels[is_drawn]
         weights = self._given["class_weights"][labels]
         return {
-            "losses": solver.left_out_losses(features, labels, weights, groups[is_drawn]),
+            "losses": np.minimum(solver.left_out_losses(features, labels, weights, groups[is_drawn]), _HOPELESS),
             "left_out_scores": histogram(left_out_scores(solver, features, labels, weights, groups[is_drawn])),
             "validation_scores": histogram(Novelty.of(solver).scores(self._features(self._images.validation_rows))),
         }

@@ -3,9 +3,10 @@
 import numpy as np
 from flwr.app import RecordDict
 
+from fedflower.base.errors import ProtocolError
 from fedflower.blind.identity import Member
 from fedflower.blind.sealing import CIPHERTEXT, unseal
-from fedflower.blind.statements import ProtocolError, digest_of_arrays
+from fedflower.blind.statements import digest_of_arrays
 from fedflower.protocol.blind import BLIND, FIRST
 from fedflower.strategies import Layout, defect, from_record, starting_model, to_record
 from fedflower.strategies.transport.messages import has_neighbours, mixture_of

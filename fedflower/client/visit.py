@@ -15,6 +15,7 @@ from fedflower.base.seeds import generator
 from fedflower.client.causes import TellableError
 from fedflower.client.loaded_run import LoadedRun
 from fedflower.client.state import state_folder
+from fedflower.client.unsealing import opened
 from fedflower.experiment.worker import Task, Trained
 from fedflower.privacy.accounting import Release
 from fedflower.protocol.messages import COUNT, NOISE, STATE, TASK, TURNS_PAID
@@ -106,8 +107,12 @@ class Visit:
         return sent
 
     def _open(self, state: Model) -> None:
-        run = self.run
-        self._mailbox = run.parts.mailbox(self.content, self.slot, part_of(state, _MAILBOX))
+        run, content = self.run, self.content
+        if run.job.is_blind and run.job.traits.uses_graph:
+            # Scoring follows its round, and training the one before.
+            last_round = self.server_round - ("scores" not in configs_in(content)["config"])
+            content = opened(content, run.membership.member(self.client), last_round, run.job.layout)
+        self._mailbox = run.parts.mailbox(content, self.slot, part_of(state, _MAILBOX))
         self._mailbox.cache, self._mailbox.handed_on = run.sums, self._handed_on
         loss_of = partial(run.worker.loss_of, self.client, self.rows)
         self.turn = run.turn(self._mailbox, part_of(state, _TURN), run.job.config, run.structure, loss_of)

@@ -26,16 +26,20 @@ class Transfers:
     down: np.ndarray
     up: np.ndarray
     images: np.ndarray
+    exchanges: int = 1
+    """A masked sum takes five, and each waits for the farthest client."""
 
     def to_json(self) -> dict[str, Any]:
         """One number stands for a list of equal ones."""
-        lists = {name: values.tolist() for name, values in vars(self).items()}
-        return {name: xs[0] if name != "clients" and len(set(xs)) == 1 else xs for name, xs in lists.items()}
+        lists = {name: values.tolist() for name, values in vars(self).items() if name != "exchanges"}
+        short = {name: xs[0] if name != "clients" and len(set(xs)) == 1 else xs for name, xs in lists.items()}
+        return short | ({"exchanges": self.exchanges} if self.exchanges > 1 else {})
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        shape = len(stored["clients"])
-        return cls(**{name: np.broadcast_to(np.array(xs, dtype=np.int64), shape) for name, xs in stored.items()})
+        shape, names = len(stored["clients"]), ("clients", "down", "up", "images")
+        clients, down, up, images = (np.broadcast_to(np.array(stored[name], dtype=np.int64), shape) for name in names)
+        return cls(clients, down, up, images, stored.get("exchanges", 1))
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Clock:
         if self.traits.pools_data:
             return {}
         parts, slowest = self._through_the_server(transfers)
+        farthest = float(self.links.latency[transfers.clients].max(initial=0) + self.links.latency[-1])
+        parts["site"] += 2 * farthest * (transfers.exchanges - 1)
         fields = {
             "simulated_seconds": sum(parts.values()) + self.overhead,
             "simulated_parts": {cause: float(f"{seconds:.6g}") for cause, seconds in parts.items()},

@@ -12,6 +12,8 @@ from fedflower.experiment.preparation import Experiment
 from fedflower.strategies import STRATEGIES, Fleet
 from fedflower.strategies.arrays import model_bytes
 
+_EXCHANGES_OF_A_SUM = 5
+
 
 class Forecast:
     def __init__(self, experiment: Experiment) -> None:
@@ -37,10 +39,16 @@ class Forecast:
             down = (models - 1) * up if experiment.is_compressed else models * whole
         if server_round == 1 and experiment.sums_bytes and not self.config.traits.is_baseline:
             down, up = down + 2 * whole + experiment.sums_bytes, up + experiment.sums_bytes
+        exchanges = 1
+        if self.config.blind_server == "on":
+            is_summed = not self.config.is_ridge and (not topology or self.config.evaluates(server_round))
+            ridge_sums = (2 + (self.config.loss == "balanced")) * (server_round == 1 and self.config.fits_ridge)
+            exchanges = _EXCHANGES_OF_A_SUM * (is_summed + ridge_sums) + (bool(topology) and not is_summed)
+            up = up + whole * (is_summed and bool(topology))
         if self.config.is_ridge:
             sizes = np.array([len(rows) for rows in experiment.inputs.training_rows])
-            return Transfers(clients, down - whole, up - whole, sizes)
-        return Transfers(clients, down, up, self._images[clients])
+            return Transfers(clients, down - whole, up - whole, sizes, exchanges)
+        return Transfers(clients, down, up, self._images[clients], exchanges)
 
     def timed_rounds(self) -> Iterator[dict[str, Any]]:
         """The clock's fields for round 1, 2 and so on, as far as they are asked for. The config must have links."""

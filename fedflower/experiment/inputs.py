@@ -10,6 +10,7 @@ import numpy as np
 from fedflower.base.errors import InputError
 from fedflower.base.plugins import load_object
 from fedflower.base.seeds import generator
+from fedflower.blind.methods import check_blind
 from fedflower.clock.links import Links, LinkTable
 from fedflower.config import DEVICE_DATA, Config
 from fedflower.data import Dataset, load_dataset, normalization, split_clients, with_stored_range
@@ -52,7 +53,7 @@ class Inputs:
                 published_normalization(config)  # a model that has none is refused before any image is read
             if config.links:
                 LinkTable.read(config.links)
-            config = settle(config)
+            check_blind(config := settle(config))
         if config.extra_metrics:
             load_object(config.extra_metrics, "extra-metrics")
         config = with_embedded_topology(config)

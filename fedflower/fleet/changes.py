@@ -11,11 +11,12 @@ from pathlib import Path, PurePosixPath
 
 from fedflower.base.errors import InputError, did_you_mean
 from fedflower.base.limits import check_size
+from fedflower.blind.keyring import read_roster
 from fedflower.fleet import layout, policy
 from fedflower.fleet.control import Control
 from fedflower.fleet.credential import make_token
 from fedflower.fleet.folder import EXECUTABLE, PRIVATE, File, credential_files, device_files, replace_files
-from fedflower.fleet.keys import KeyPair, renew_certificates
+from fedflower.fleet.keys import KeyPair, renew_certificates, sign_roster, signing_key
 from fedflower.fleet.operator_files import register_call
 from fedflower.fleet.services import SUPERLINK_NAME, superlink_program, supernode_service
 from fedflower.fleet.spec import MAX_DEVICES, Device, FleetSpec, make_device
@@ -77,21 +78,18 @@ def remove_devices(fleet: StoredFleet, control: Control, names: Sequence[str]) -
 def renew(fleet: StoredFleet, ca_key: Path | None = None) -> None:
     """New certificates from the same authority, and older units brought up to date. Only the server's key changes."""
     with _locked(fleet):
-        spec, key_file = fleet.spec(), ca_key or fleet.folder / layout.AUTHORITY / layout.CA_KEY
-        if not key_file.is_file():
+        spec, signer = fleet.spec(), find_authority(fleet, ca_key)
+        if signer is None:
+            key_file = fleet.folder / layout.AUTHORITY / layout.CA_KEY
             raise InputError(f"Renewal needs the authority's key, and {key_file} is not there. Give it with --ca-key.")
-        check_size(key_file, 1, "a key")
-        old_certificate = fleet.ca_certificate()
-        try:
-            authority, server = renew_certificates(spec.host, KeyPair(key_file.read_text("ascii"), old_certificate))
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{key_file} is not this fleet's {layout.CA_KEY}: {error}") from None
+        authority, server = renew_certificates(spec.host, signer)
         parts = [layout.AUTHORITY, layout.SERVER, layout.OPERATOR, *map(layout.device_folder, spec.devices)]
         files = [File(part / layout.CA_CERTIFICATE, authority.public) for part in parts]
         files.append(File(layout.SERVER / layout.SERVER_KEY, server.private, PRIVATE))
         files.append(File(layout.SERVER / layout.SERVER_CERTIFICATE, server.public))
         files += [
             _guarded_superlink(fleet, spec),
+            _roster(fleet, signer),
             *credential_files(fleet.superlink_address(), fleet.token() or make_token()),
         ]
         for device in spec.devices:
@@ -100,6 +98,37 @@ def renew(fleet: StoredFleet, ca_key: Path | None = None) -> None:
         replace_files(fleet.folder, files)
         for device in spec.devices:
             _delete_launcher(fleet.folder / layout.device_folder(device))
+
+
+def find_authority(fleet: StoredFleet, ca_key: Path | None) -> KeyPair | None:
+    """There is none where the key is kept elsewhere, and was not given."""
+    key_file = ca_key or fleet.folder / layout.AUTHORITY / layout.CA_KEY
+    if not key_file.is_file():
+        if ca_key:
+            raise InputError(f"The authority's key {ca_key} is not there. Give it with --ca-key.")
+        return None
+    check_size(key_file, 1, "a key")
+    certificate = fleet.ca_certificate()
+    try:
+        signing_key(authority := KeyPair(key_file.read_text("ascii"), certificate))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{key_file} is not this fleet's {layout.CA_KEY}: {error}") from None
+    return authority
+
+
+def update_roster(fleet: StoredFleet, authority: KeyPair) -> None:
+    with _locked(fleet):
+        replace_files(fleet.folder, [_roster(fleet, authority)])
+
+
+def _roster(fleet: StoredFleet, authority: KeyPair) -> File:
+    path, version = layout.SERVER / layout.ROSTER, 0
+    with suppress(InputError):  # a folder of an earlier release has none
+        version = read_roster(fleet.text(path)).version
+    for name in fleet.names():
+        fleet.public_key(name)  # which names a damaged file
+    keys = {name: fleet.text(layout.OPERATOR / layout.PUBLIC_KEYS / f"{name}.pub") for name in fleet.names()}
+    return File(path, sign_roster(authority, keys, version))
 
 
 def _common_dataset(devices: Sequence[Device]) -> str:

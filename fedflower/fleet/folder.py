@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fedflower.base.errors import InputError
 from fedflower.fleet import layout, policy
 from fedflower.fleet.credential import hash_of, make_token, render_credentials
-from fedflower.fleet.keys import make_certificates, make_device_key
+from fedflower.fleet.keys import make_certificates, make_device_key, sign_roster
 from fedflower.fleet.operator_files import render_connection, render_register_script
 from fedflower.fleet.proxy import render_proxy_config
 from fedflower.fleet.services import superlink_service, supernode_service
@@ -72,8 +72,13 @@ def _fleet_files(fleet: FleetSpec, folder: Path) -> Iterator[File]:
     yield File(layout.OPERATOR / layout.REGISTER_SCRIPT, render_register_script(fleet), EXECUTABLE)
     yield from credential_files(fleet.superlink_address, make_token())
 
-    for device in fleet.devices:
-        yield from device_files(fleet, device, authority.public)
+    files = [file for device in fleet.devices for file in device_files(fleet, device, authority.public)]
+    yield from files
+    yield File(layout.SERVER / layout.ROSTER, sign_roster(authority, public_keys_in(files)))
+
+
+def public_keys_in(files: Iterable[File]) -> dict[str, str]:
+    return {file.path.stem: file.text for file in files if file.path.parent == layout.OPERATOR / layout.PUBLIC_KEYS}
 
 
 def device_files(fleet: FleetSpec, device: Device, ca_certificate: str) -> Iterator[File]:

@@ -1,6 +1,7 @@
 """The fleet's certificate authority, its server certificate and its devices' keys."""
 
 import secrets
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from cryptography.hazmat.primitives.serialization import (
 )
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from fedflower.blind.identity import PeerRoster, point_of
 from fedflower.fleet.spec import LOOPBACK, parse_ip
 
 LIFETIME = timedelta(days=3650)
@@ -39,11 +41,23 @@ def make_certificates(host: str) -> tuple[KeyPair, KeyPair]:
 
 def renew_certificates(host: str, authority: KeyPair) -> tuple[KeyPair, KeyPair]:
     """The same authority for another lifetime, and a new server key. Whoever trusts the old certificate accepts it."""
+    subject = x509.load_pem_x509_certificate(authority.public.encode()).subject
+    return _issue(host, subject, signing_key(authority))
+
+
+def signing_key(authority: KeyPair) -> ec.EllipticCurvePrivateKey:
     certificate = x509.load_pem_x509_certificate(authority.public.encode())
     key = load_pem_private_key(authority.private.encode(), None)
     if not isinstance(key, ec.EllipticCurvePrivateKey) or key.public_key() != certificate.public_key():
         raise ValueError("it belongs to another authority")
-    return _issue(host, certificate.subject, key)
+    return key
+
+
+def sign_roster(authority: KeyPair, public_keys: Mapping[str, str], after: int = 0) -> str:
+    """`public_keys` has each device's by its name, and `after` is the version of the roster before."""
+    keys = {name: load_ssh_public_key(text.encode()) for name, text in public_keys.items()}
+    points = {name: point_of(key) for name, key in keys.items() if isinstance(key, ec.EllipticCurvePublicKey)}
+    return PeerRoster.signed(points, signing_key(authority), after).model_dump_json(indent=2) + "\n"
 
 
 def expiry(certificate: str) -> datetime:

@@ -19,6 +19,7 @@ FLOWER_CONFIG = "config.toml"
 REGISTER_SCRIPT = "register.sh"
 PUBLIC_KEYS = "keys"
 CREDENTIALS = "credentials.yaml"  # Flower's name for it
+ROSTER = "roster.json"
 OPERATOR_HASH = "operator.sha256"
 # Only a device has these two, so no copy of the operator's folder can overwrite what its staff have decided.
 POLICY, PLUGINS = "policy.toml", "plugins"

@@ -31,6 +31,9 @@ columns = []
 # A run must have at least this many sites.
 least-sites = 1
 
+# With true, the device takes part only in runs whose server cannot read its update.
+blind-server = false
+
 # No update, score, sum or count leaves the device with fewer images behind it.
 least-images = 1
 
@@ -51,6 +54,7 @@ class Policy(BaseModel):
     downloads: list[str] = []
     columns: list[str] = []
     least_sites: int = Field(1, ge=1)
+    blind_server: bool = False
     least_images: int = Field(1, ge=1)
     dp_epsilon: float | None = Field(None, ge=0.01, le=1000)
     dp_delta: float | None = Field(None, ge=1e-15, le=0.1)
@@ -72,7 +76,7 @@ class Policy(BaseModel):
 
     def imposed_on(self, node_config: UserConfig) -> UserConfig:
         """The node config under which the trainer works. Where both set a limit, the stricter holds."""
-        limits = {"dp-epsilon": min, "dp-delta": min, "least-images": max}
+        limits = {"dp-epsilon": min, "dp-delta": min, "least-images": max, "least-sites": max}
         own = self.model_dump(by_alias=True, exclude_defaults=True)
         return node_config | {
             key: pick(own[key], node_config.get(key, own[key])) for key, pick in limits.items() if key in own

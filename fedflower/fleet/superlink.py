@@ -33,6 +33,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fedflower.base.errors import InputError
+from fedflower.blind.keyring import ROSTER_VARIABLE
 from fedflower.fleet import layout
 from fedflower.fleet.credential import hash_of
 from fedflower.fleet.proxy import DEVICE_ROUTES
@@ -67,6 +68,7 @@ def serve(operator_hash: Path, flower_options: Sequence[str]) -> None:
     if not re.fullmatch("[0-9a-f]{64}", expected_hash):
         raise InputError(f"{operator_hash} holds no hash. Copy it again from the fleet's {layout.SERVER} folder.")
     sys.argv[1:] = flower_options
+    os.environ[ROSTER_VARIABLE] = str(operator_hash.resolve().with_name(layout.ROSTER))  # each run reads it anew
     # Nobody has this secret, so nobody can take a task through the port.
     config = replace(
         _parse_superlink_lifespan_config(), isolation="process", superexec_auth_secret=secrets.token_bytes(32)

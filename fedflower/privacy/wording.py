@@ -33,3 +33,12 @@ def shortfalls(privacy: Mapping[str, Any]) -> dict[str, str]:
     elif copies > 1:
         found["copies"] = f"The split deals some images up to {copies} times, and those have less protection."
     return found
+
+
+def what_the_server_sees(is_blind: bool, uses_graph: bool, why_open: str) -> str:
+    if not is_blind:
+        return f"The server sees each site's update{': ' * bool(why_open)}{why_open}."
+    seen = (
+        "relays sealed models, and sees only their mean" if uses_graph else "sees only the sums of the sites' updates"
+    )
+    return f"The server {seen}. It still hears each site's number of images, and the losses and scores that it reports."

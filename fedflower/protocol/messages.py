@@ -40,6 +40,13 @@ class Job(BaseModel):
     """Of the server's data."""
     cache_entry: str = ""
     """In a simulation: where the server has that data."""
+    roster: str = ""
+    simulated_keys: str = ""
+    """A run that is hidden from its server has one of these: the devices' signed roster, or a simulation's key file."""
+
+    @property
+    def is_blind(self) -> bool:
+        return bool(self.roster or self.simulated_keys)
 
     @cached_property
     def config(self) -> Config:

@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel
 
+from fedflower.blind.identity import Card
 from fedflower.config import KEYS, Config, Scalar
 from fedflower.runs.plugin_hashes import plugin_specs
 from fedflower.strategies import Parts, Turn
@@ -43,6 +44,8 @@ class NodeReport(BaseModel):
     """Why it cannot use a GPU that it has."""
     frozen_checksums: tuple[str, ...] = ()
     """Of the frozen weights that a device has kept from earlier runs."""
+    card: Card | None = None
+    """The public keys with which a device hides its update."""
     own_classes: tuple[str, ...] = ()
     own_fingerprint: str = ""
     own_notes: tuple[str, ...] = ()

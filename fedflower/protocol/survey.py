@@ -75,6 +75,8 @@ class FleetFacts(BaseModel):
     sites: list[SiteFacts]
     devices: str
     """The value of that key which names these sites."""
+    is_blind: bool
+    """Whether they can hide a run from the server."""
 
 
 class SiteComparison(BaseModel):

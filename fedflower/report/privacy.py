@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedflower.config import keys_where
-from fedflower.privacy.wording import rounded_up, shortfalls
+from fedflower.privacy.wording import rounded_up, shortfalls, what_the_server_sees
 from fedflower.report.groups import Group
 from fedflower.report.table import Cell, Column, Table, count, percent
 from fedflower.report.verdict import scores_of, shared_metric
@@ -52,8 +52,8 @@ _SHARED = {
     "model tells of them. The guarantee is for the training images that remain.",
     "Not covered: other runs": "Each run has a budget of its own. Several seeds, a sweep, and the tuning of "
     "fedflower recommend each spend it again. Only a budget in a device's node config holds over all runs.",
-    "Not covered: the machines": "There is no secure aggregation, and whoever starts a run executes code on the "
-    "devices. The noise is made of floating-point numbers, from a generator that is not cryptographic.",
+    "Not covered: the machines": "Whoever starts a run executes code on any device that runs plain flower-supernode. "
+    "The noise is made of floating-point numbers, from a generator that is not cryptographic.",
 }
 
 
@@ -74,7 +74,19 @@ def privacy_facts(groups: Sequence[Group]) -> dict[str, str]:
         facts["Not covered: a simulation"] = (
             "One machine holds all images, and the run folder has the split and its labels."
         )
-    return facts | _SHARED if runs else {}
+    return _what_the_server_saw(groups) | (facts | _SHARED if runs else {})
+
+
+def _what_the_server_saw(groups: Sequence[Group]) -> dict[str, str]:
+    """An open simulation has no server to hide from."""
+    texts = {}
+    for group in groups:
+        for run in (run for run in group.runs if run.info.get("blind") or not run.info.get("simulated")):
+            text = what_the_server_sees(
+                bool(run.info.get("blind")), run.traits.uses_graph, run.info.get("why_open", "")
+            )
+            texts["What the server sees" + f" ({group.label})" * (len(groups) > 1)] = text
+    return texts
 
 
 def privacy_table(groups: Sequence[Group]) -> Table:

@@ -15,7 +15,7 @@ from fedflower.ridge.solving import SCALES, Solver, least_loss
 from fedflower.ridge.sums import Sums, balancing_weights, largest_noise_eigenvalue
 from fedflower.runs.novelty_file import write_novelty
 from fedflower.server.hosted_fleet import HostedFleet
-from fedflower.server.totals import Total
+from fedflower.server.totals import total_of
 from fedflower.strategies import Model, RoundStrategy, from_record, to_record
 from fedflower.strategies.result import Replies
 from fedflower.training.ridge_head import with_head
@@ -78,9 +78,9 @@ class HeadStart:
 
     def _total(self, clients: Sequence[int], question: str, given: Model | None) -> tuple[Model, Replies]:
         """The answers' arrays, added in the order of the clients. Only a question with `given` needs the model."""
-        total = Total(self._fleet)
-        records = {GIVEN: to_record(given)} if given else None
-        return total.arrays, self._strategy.loop.ask_before_training(clients, question, records, total.add)
+        loop, inputs = self._strategy.loop, (self._strategy.store.read(), given) if given else ({}, {})
+        payload = loop.with_first_model({GIVEN: to_record(given)} if given else None)
+        return total_of(self._fleet, loop.channel, clients, question, payload, *inputs)
 
     @torch.no_grad()
     def _feature_length(self) -> float:

@@ -56,7 +56,7 @@ class HostedFleet(Fleet):
             dropout_rate=0 if config.traits.pools_data else config.dropout_rate,
             folder=checkpoint_folder(run_folder),
         )
-        self.experiment, self.roster = experiment, roster
+        self.experiment, self.roster, self.run_folder = experiment, roster, run_folder
         self.states = ClientStates(checkpoint_folder(run_folder) / "state")
         self.state_rounds = dict(checkpoint.state_rounds)
         self.frozen = FrozenWeights(experiment.frozen, run_folder, checkpoint.frozen_holders)
@@ -71,6 +71,8 @@ class HostedFleet(Fleet):
         """How long the workers last took to write their models."""
         self.samples: dict[int, np.ndarray] = {}
         """Of the models that stay in the workers."""
+        self.has_the_model = True
+        """Under sealed gossip, the server learns the mean only in some rounds."""
         self.budget: Budget | None = None
         # Of the checkpoint on disk, and of the one that is on its way there.
         self._checkpoint_rounds = self._upcoming_rounds = dict(checkpoint.state_rounds)
@@ -157,6 +159,10 @@ class HostedFleet(Fleet):
     def evaluates(self, server_round: int) -> bool:
         return self.config.evaluates(server_round) or bool(self.budget and self.budget.last_round == server_round)
 
+    def needs_the_model(self, server_round: int) -> bool:
+        is_last = self.budget is not None and not self.budget.allows(server_round + 1)
+        return self.evaluates(server_round) or server_round in self.config.kept_rounds or is_last
+
     def evaluations(self, server_round: int) -> list[str]:
         if not self.evaluates(server_round):
             return []
@@ -217,6 +223,10 @@ class HostedFleet(Fleet):
         if not self.is_resident:
             self.on_sample(server_round, client, model["weights"][self.sampled.reshape(-1)])
             self.on_model(server_round, client, model)
+
+    def accept_unseen(self, server_round: int, reports: Mapping[int, Mapping[str, float]]) -> None:
+        """These clients' hidden models will count."""
+        self.state_rounds |= {client: server_round for client, metrics in reports.items() if metrics.get(HAS_STATE)}
 
     def sample_of(self, client: int) -> np.ndarray:
         """The `sampled` weights of a client's model from the last round."""

@@ -38,6 +38,8 @@ def _obstacle(fleet: HostedFleet) -> str:
     config, simulation = fleet.config, fleet.roster.simulation
     if not simulation:
         return "each device has only its own client"
+    if fleet.roster.is_blind:
+        return "each client seals or masks its own"
     if config.strategy != Gossip.name:
         return f"only those of strategy = {Gossip.name} can stay in the workers"
     if config.aggregator != Mean.name or fleet.experiment.is_compressed:

@@ -41,6 +41,8 @@ class Roster:
         stored = inputs.stored_info
         self.run_id = str(stored["id"]) if stored else uuid.uuid4().hex
         self.count_epsilon = float(stored.get("count_epsilon", 0)) if stored else count_epsilon(self.config)
+        self.is_blind, self.why_open = bool(stored and stored.get("blind")), str((stored or {}).get("why_open", ""))
+        """A new run settles both once its devices are known."""
         self.classes = tuple(classes)
         self.fingerprints = dict(fingerprints)
         self.hosts: dict[int, int] = {}
@@ -68,7 +70,8 @@ class Roster:
     @property
     def terms(self) -> dict[str, Any]:
         """What the devices were told before there was a run.json, which then records it."""
-        return {"id": self.run_id} | ({"count_epsilon": self.count_epsilon} if self.count_epsilon else {})
+        sight = {"blind": self.is_blind} | ({"why_open": self.why_open} if self.why_open else {})
+        return {"id": self.run_id, **sight} | ({"count_epsilon": self.count_epsilon} if self.count_epsilon else {})
 
     @property
     def simulation(self) -> NodeReport | None:

@@ -37,6 +37,8 @@ from fedflower.runs.folder import (
 from fedflower.runs.plugin_hashes import changed_plugins, plugin_hashes, plugin_specs
 from fedflower.runs.reader import Run, load_run
 from fedflower.runs.resuming import plan_resumption
+from fedflower.server.blind.choice import keys_for_the_job, why_open
+from fedflower.server.blind.rounds import hidden_strategy
 from fedflower.server.budget import Budget, dealt_rows
 from fedflower.server.cohort_choice import settle_cohort_size
 from fedflower.server.final_novelty import write_final_novelty
@@ -75,7 +77,8 @@ def run_on_grid(grid: Grid, settings: Mapping[str, Any], work: Work | None = Non
             if inputs.config.traits.pools_data and any(roster.fingerprints.values()):
                 raise InputError(POOLING_NEEDS_ALL_IMAGES)
             check_copies(inputs.config, list(dealt_rows(inputs, roster).values()))
-            inputs = _matched_to_devices(inputs, roster)
+            roster.why_open = why_open(inputs.config, roster)
+            roster.is_blind, inputs = not roster.why_open, _matched_to_devices(inputs, roster)
             experiment = replace(experiment or Experiment.prepare(inputs, roster.classes), inputs=inputs)
             check_disk(experiment, folder, simulated=roster.simulation is not None)
             return (work or _train)(grid, folder, experiment, roster, write_new_run(folder, experiment, roster))
@@ -135,7 +138,7 @@ def _train_from(
     config, began = experiment.config, time.perf_counter()
     experiment = on_the_servers_gpu(experiment, roster)
     fleet = HostedFleet(experiment, roster, folder, checkpoint)
-    strategy = experiment.build_strategy(fleet)
+    strategy = hidden_strategy(fleet) if roster.is_blind else experiment.build_strategy(fleet)
     try:
         if checkpoint.strategy:
             arrays = strategy.restore(checkpoint.strategy, experiment.layout)
@@ -254,5 +257,6 @@ def job_of(run: Run, fleet: HostedFleet, strategy: RoundStrategy) -> Job:
         fingerprint=dataset.fingerprint if dataset else "",
         cache_entry=str(folder_of(dataset)) if dataset and run.info["simulated"] else "",
         **run.info["normalization"],
+        **(keys_for_the_job(fleet.roster, run.path) if fleet.roster.is_blind else {}),
         **{key: run.info[key] for key in ("classes", "image_size", "input_size", "fast_path")},
     )

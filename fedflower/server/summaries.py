@@ -12,11 +12,12 @@ from fedflower.config.reference import read_where
 from fedflower.config.schema import STEP_KEYS
 from fedflower.data import describe_split
 from fedflower.experiment.preparation import Experiment
-from fedflower.privacy.wording import guarantee
+from fedflower.privacy.wording import guarantee, what_the_server_sees
 from fedflower.protocol.events import TrainingBegan, emit, note
 from fedflower.report.warnings import run_warnings
 from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.reader import Run, in_last_ten_rounds
+from fedflower.server.blind.sums import ThresholdError
 from fedflower.server.hosted_fleet import HostError
 from fedflower.server.roster import Roster
 from fedflower.strategies import DROPPED_OUT, QuorumError
@@ -33,6 +34,8 @@ def introduce(experiment: Experiment, roster: Roster, checkpoint: Checkpoint) ->
     notes = [f"Training {config.model} with {mode}{rule}, on {hosts}."]
     if inputs.dataset and not any(roster.fingerprints.values()):
         notes.append(f"Partition {config.partition}: {describe_split(inputs.rows)}.")
+    if roster.is_blind or not simulation:
+        notes.append(what_the_server_sees(roster.is_blind, config.traits.uses_graph, roster.why_open))
     notes += experiment.choices
     notes += inputs.dataset.notes if inputs.dataset else ()
     notes += experiment.rule.opening_notes(config, experiment.network)
@@ -69,6 +72,8 @@ def explain_stop(error: BaseException, folder: Path) -> tuple[str, str]:
     go_on = f"continue with `fedflower resume {folder}`"
     if isinstance(error, QuorumError) and "NaN" in error.commonest_cause:
         return "stopped", f"{error}\nTraining diverged. Try a new run with a lower learning-rate."
+    if isinstance(error, ThresholdError):
+        return "stopped", f"{error}\nWhen the sites are back, {go_on}. With --set quorum=0, it passes over such rounds."
     if isinstance(error, QuorumError) and error.commonest_cause == DROPPED_OUT:
         return "stopped", f"{error}\nThe same clients would drop out again. Add --set quorum=0, and {go_on}."
     if isinstance(error, QuorumError):

@@ -11,6 +11,7 @@ from flwr.app import ConfigRecord, MessageType, RecordDict, UserConfig
 from fedflower.base.errors import InputError
 from fedflower.base.plugins import is_plugin
 from fedflower.base.text import counted, printable
+from fedflower.blind.methods import obstacle
 from fedflower.client.approved_code import Sources, digest_of
 from fedflower.client.causes import TellableError
 from fedflower.client.site_rules import least_images
@@ -38,6 +39,8 @@ class Request:
     plugins: tuple[str, ...]
     """Those that the device would import."""
     count_epsilon: float
+    is_open: bool
+    """Whether the run is known to show the server each update. A first query may leave that to be settled."""
 
     @classmethod
     def of(cls, kind: str, content: RecordDict) -> "Request":
@@ -62,7 +65,11 @@ class Request:
         if not re.fullmatch("[0-9a-f]{32}", told.run_id) or not re.fullmatch("[0-9a-f]*", checksum):
             raise TellableError("the message has an id that fedflower never makes.")
         certain = (spec for key, spec in plugin_specs(config).items() if key not in MAY_STAY_ON_THE_SERVER)
-        return cls(told.run_id, told.settings, config, tuple(dict.fromkeys([*certain, *named])), told.count_epsilon)
+        is_open = config.blind_server == "off" if isinstance(told, NodeQuery) else not told.is_blind
+        if isinstance(told, Job) and (told.simulated_keys or (told.is_blind and kind == MessageType.TRAIN)):
+            raise TellableError("it answers no such message in a hidden run.")
+        plugins = tuple(dict.fromkeys([*certain, *named]))
+        return cls(told.run_id, told.settings, config, plugins, told.count_epsilon, is_open)
 
 
 def check_request(kind: str, request: Request, policy: Policy, node_config: UserConfig) -> None:
@@ -86,6 +93,9 @@ def check_request(kind: str, request: Request, policy: Policy, node_config: User
         raise TellableError(
             f"its policy demands at least {counted(policy.least_sites, 'site')}, and the run has {config.num_clients}."
         )
+    if policy.blind_server and ((cause := obstacle(config)) or request.is_open):
+        cause = cause or "blind-server is off, or the fleet lacks keys or their roster"
+        raise TellableError(f"its policy demands a server that cannot read its update, and {cause}.")
     least = least_images(node_config)
     has_plain_batches = config.dp_level != "image" and (kind == MessageType.TRAIN or not config.is_ridge)
     for key in ("personalised-samples", *["batch-size"] * has_plain_batches):

@@ -21,6 +21,7 @@ import fedflower
 from fedflower.base.errors import InputError, RunError
 from fedflower.client.approved_code import load_only
 from fedflower.client.causes import log
+from fedflower.client.membership import AUTHORITY, DEVICE_KEY
 from fedflower.data.cache import cache_folder
 from fedflower.site.keeper import Keeper
 from fedflower.site.log import START, TRAFFIC
@@ -46,6 +47,7 @@ class _Link(NamedTuple):
 def serve(superlink: str, certificate: Path, key_file: Path, node_config: UserConfig, policy_file: Path) -> None:
     """Returns when it is interrupted."""
     key, meter = _read_key(key_file), Meter()
+    node_config = node_config | {DEVICE_KEY: str(key_file.resolve()), AUTHORITY: str(certificate.resolve())}
     load_only({}, policy_file.parent)  # this process only checks
     connection = http_request_response(superlink, False, certificate.read_bytes(), (key, key.public_key()))
     try:

@@ -14,6 +14,7 @@ from fedflower.base.text import counted, first_few, printable
 from fedflower.client.device_budget import DeviceBudget
 from fedflower.client.site_rules import STAFF_FOLDER, least_images
 from fedflower.fleet.policy import read_policy
+from fedflower.protocol import blind
 from fedflower.site.approval import waiting_offers
 from fedflower.site.device import InstalledDevice
 from fedflower.site.erasing import run_folders
@@ -45,6 +46,7 @@ def render_status(device: InstalledDevice) -> str:
         "Plug-ins": ", ".join(pins),
         "Awaiting approval": ", ".join(waiting_offers(device.state, policy.plugins)),
         "Least sites": policy.least_sites,
+        "Blind server": "demanded" if policy.blind_server else "left to the operator",
         "Least images": least_images(node_config),
         "Privacy budget": f"{left}; private runs have spent {spent:g}, at dp-delta = {budget.delta:g}",
         "Scores": "are sent without noise" if policy.dp_scores else "are not sent",
@@ -148,6 +150,8 @@ def render_run(entries: Iterable[Entry], start_of_id: str) -> str:
 def _what(entry: Entry) -> str:
     if "failure" in entry["values"]:
         return "the cause of a failure"
+    if entry["question"] == blind.TRAIN:
+        return "a masked or sealed model update"
     return f"an answer to the question {entry['question']!r}" if entry["question"] else _ANSWERS[entry["kind"]]
 
 

@@ -32,7 +32,7 @@ class Exchange:
 
     def __init__(self, fleet: Fleet, server_round: int, asked: Sequence[int], meter: TrafficMeter) -> None:
         self.fleet, self.server_round, self.asked, self._meter = fleet, server_round, list(asked), meter
-        dropouts = fleet.dropouts(server_round)
+        self.quorum, dropouts = fleet.quorum, fleet.dropouts(server_round)
         self._metrics: dict[int, Mapping[str, float]] = {}
         self._reasons = {client: DROPPED_OUT for client in asked if client in dropouts}
         self.present = [client for client in self.asked if client not in dropouts]
@@ -45,7 +45,7 @@ class Exchange:
         config: ConfigRecord,
         payload: Callable[[list[int]], RecordDict],
         is_servers: bool = False,
-        batches: Iterable[tuple[int, list[int]]] | None = None,
+        batches: Iterable[tuple[int | None, list[int]]] | None = None,
     ) -> Iterator[Message]:
         """With `is_servers`, no model in the payload is a neighbour's. `batches` take the place of the fleet's."""
         for index, (node, clients) in enumerate(self.fleet.batches(self.present) if batches is None else batches):
@@ -120,6 +120,15 @@ class Exchange:
             self._metrics.update({client: metrics for _, client, metrics in self._slots(clients, content)})
         return self.outcome()
 
+    def singly(self) -> Iterator[tuple[int | None, list[int]]]:
+        """Batches of one client each."""
+        return (batch for client in self.present for batch in self.fleet.batches([client]))
+
+    def settle(self, outcome: Replies) -> None:
+        """Its clients have answered in other exchanges."""
+        self._metrics = dict(outcome.metrics)
+        self._reasons |= outcome.failures
+
     def outcome(self) -> Replies:
         silent = (client for client in self.asked if client not in self._metrics)
         failures = {client: self._reasons.get(client, "no reply") for client in silent}
@@ -127,7 +136,7 @@ class Exchange:
 
     def check_quorum(self) -> None:
         asked = len(set(self.asked))
-        if len(self._metrics) < (needed := math.ceil(self.fleet.quorum * asked - 1e-9)):
+        if len(self._metrics) < (needed := math.ceil(self.quorum * asked - 1e-9)):
             failures = self.outcome().failures
             common = [reason for reason, _ in Counter(failures.values()).most_common(3)]
             causes = (f"{why} ({self.fleet.describe([c for c in failures if failures[c] == why])})" for why in common)

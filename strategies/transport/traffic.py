@@ -86,6 +86,11 @@ class TrafficMeter:
         self._from_server += with_server
         self._sent_to_peers[np.asarray(delivery.peers, dtype=np.int64)] += from_peers
 
+    def passes_on(self, client: int, size: int) -> None:
+        """So much of a gossip client's answer is for its peers, and not for the server."""
+        self._received[client] -= size
+        self._from_server -= size
+
     def traffic(self) -> Traffic:
         traits, clients = self._strategy.traits(), list(self._downloads)
         if traits.is_baseline:  # its models reach the server only to be stored and scored

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sympy import isprime
 
+from fedflower.base.errors import ProtocolError
 from fedflower.blind import fixed_point, shamir
 from fedflower.blind.identity import Identity, Member, PeerRoster, point_of
 from fedflower.blind.journal import Journal
 from fedflower.blind.keyring import SimulatedFleet
 from fedflower.blind.masks import apply_masks
 from fedflower.blind.sealing import CIPHERTEXT, ENVELOPE, Envelope, seal, unseal
-from fedflower.blind.statements import ProtocolError
 from fedflower.blind.summing import ByPeer, Party, Secrets, Survivors, Topic, advertise, threshold, unmasked
 
 TOPIC, CLIENTS = Topic(round=1, name="sum", inputs=b"model"), range(7)

@@ -101,7 +101,7 @@ def test_an_extension_needs_more_budget_and_pays_for_it(runs):
 def test_the_report_explains_the_guarantee_and_its_cost(runs, tmp_path):
     write_report([runs["plain"].path, runs["image"].path], tmp_path)
     page = (tmp_path / "report.html").read_text()
-    assert all(text in page for text in ("One training image", "no secure aggregation", "fedflower recommend"))
+    assert all(text in page for text in ("One training image", "plain flower-supernode", "fedflower recommend"))
     row = (tmp_path / "report" / "privacy.csv").read_text(encoding="utf-8-sig").splitlines()[1].split(",")
     assert float(row[-1]) == pytest.approx(
         runs["plain"].accuracy()["final"] - runs["image"].accuracy()["final"], abs=1e-4

@@ -3,12 +3,11 @@
 import os
 from pathlib import Path
 
-from fedflower.base.errors import InputError
+from fedflower.base.errors import InputError, ProtocolError
 from fedflower.base.text import decode_text, first_few
 from fedflower.blind.identity import Card
 from fedflower.blind.keyring import ROSTER_VARIABLE, SimulatedFleet, read_roster
 from fedflower.blind.methods import obstacle
-from fedflower.blind.statements import ProtocolError
 from fedflower.config import Config
 from fedflower.runs.checkpoint import checkpoint_folder
 from fedflower.server.roster import Roster

@@ -9,6 +9,7 @@ from fedflower.blind import model_words
 from fedflower.blind.statements import digest_of_arrays
 from fedflower.experiment.worker import structure_of
 from fedflower.protocol.blind import TRAIN
+from fedflower.server.blind.sealed_gossip import SealedGossip
 from fedflower.server.blind.sums import MaskedSum
 from fedflower.server.hosted_fleet import HostedFleet
 from fedflower.strategies import Model, RoundStrategy, Update
@@ -16,7 +17,15 @@ from fedflower.strategies.result import EXAMPLES
 from fedflower.strategies.transport.exchange import Exchange
 
 
-class MaskedRounds:
+def hidden_strategy(fleet: HostedFleet) -> RoundStrategy:
+    if fleet.config.traits.uses_graph:
+        return SealedGossip(fleet)
+    strategy = fleet.experiment.build_strategy(fleet)
+    strategy.loop.residence = _MaskedRounds(strategy, fleet)
+    return strategy
+
+
+class _MaskedRounds:
     """It takes over a round's messages from the loop."""
 
     def __init__(self, strategy: RoundStrategy, fleet: HostedFleet) -> None:

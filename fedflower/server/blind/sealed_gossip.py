@@ -99,7 +99,7 @@ class SealedGossip(Gossip):
         else:
             for client, answer in channel.ask(exchange, TRAIN, payload, is_servers=False, singly=True):
                 keep(client, answer)
-            replies = channel.outcomes.pop()
+            replies = exchange.outcome()
         self._accept(number, replies)
         self._mean = mean or self._mean
         fleet.has_the_model = bool(mean)

@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 import numpy as np
 from flwr.app import RecordDict
 
-from fedflower.base.errors import RunError
+from fedflower.base.errors import ProtocolError, RunError
 from fedflower.blind.journal import Journal
-from fedflower.blind.statements import ProtocolError, Wire
+from fedflower.blind.statements import Wire
 from fedflower.blind.summing import Advert, Adverts, ByPeer, Survivors, Topic, shortfall, threshold, unmasked
 from fedflower.protocol import blind
 from fedflower.runs.checkpoint import checkpoint_folder

@@ -52,6 +52,6 @@ class InterimModel(Observer):
         self._exported_at = time.perf_counter()
 
     def record(self, finished: FinishedRound) -> None:
-        if time.perf_counter() - self._exported_at > _EXPORT_SECONDS:
+        if self.run.fleet.has_the_model and time.perf_counter() - self._exported_at > _EXPORT_SECONDS:
             self.run.export(finished.model, finished.number, self.run.folder / "model.safetensors")
             self._exported_at = time.perf_counter()

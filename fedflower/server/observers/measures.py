@@ -92,7 +92,9 @@ class RoundClock(Observer):
             (client, down, traffic.uploads[client], reports.get(client, {}).get("images", 0))
             for client, down in traffic.downloads.items()
         ]
-        transfers = Transfers(*np.array(rows, dtype=np.int64).reshape(-1, 4).T)
+        exchanges = len(finished.result.questions) if self.run.fleet.roster.is_blind else 1
+        clients, down, up, images = np.array(rows, dtype=np.int64).reshape(-1, 4).T
+        transfers = Transfers(clients, down, up, images, max(1, exchanges))
         timed = self._clock.fields(transfers, finished.number) if self._clock else {}
         return {"transfers": transfers.to_json(), **timed}
 

@@ -83,7 +83,9 @@ class Recorder:
         for observer in self.observers:
             observer.record(finished)
         ending = self.reason_to_end(server_round)
-        self._keep_checkpoint(server_round, is_last=bool(ending) or server_round == config.num_server_rounds)
+        # The devices of a hidden run repeat no round but the present one.
+        is_due = bool(ending) or server_round == config.num_server_rounds or self.run.fleet.roster.is_blind
+        self._keep_checkpoint(server_round, is_due)
         counts = {"rounds": config.num_server_rounds, "failed": len(finished.line["failed_clients"])}
         emit(RoundEnded.model_validate(finished.line | counts))
 
@@ -92,7 +94,7 @@ class Recorder:
         for observer in self.observers:
             observer.close()
 
-    def _keep_checkpoint(self, server_round: int, is_last: bool) -> None:
+    def _keep_checkpoint(self, server_round: int, is_due: bool) -> None:
         """With `checkpoint-seconds`, a thread writes the checkpoint while the next round trains."""
         config = self.run.experiment.config
         if self._being_written:
@@ -100,10 +102,10 @@ class Recorder:
             self._being_written = None
             self._release_the_one_before()
         has_waited = time.perf_counter() - self._checkpoint_began >= self.run.fleet.checkpoint_seconds
-        if not (is_last or (has_waited and server_round % config.checkpoint_every == 0)):
+        if not (is_due or (has_waited and server_round % config.checkpoint_every == 0)):
             return
         self._checkpoint_began = time.perf_counter()
-        if is_last or not self.run.fleet.checkpoint_seconds:
+        if is_due or not self.run.fleet.checkpoint_seconds:
             self._take_checkpoint(server_round)
             self.checkpoint.commit(self.run.folder)
             self._release_the_one_before()

@@ -1,15 +1,13 @@
 """Puts a survey's questions to the sites. Every site must answer, since each has a row in the result."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, RecordDict
 from flwr.serverapp import Grid
 from pydantic import BaseModel
 
-from fedflower.base.errors import RunError
 from fedflower.data.dataset import NO_OWNER
 from fedflower.experiment.preparation import Experiment
 from fedflower.protocol.ridge import COUNTS, GIVEN, SUMS
@@ -20,13 +18,10 @@ from fedflower.runs.reader import load_run
 from fedflower.server.hosted_fleet import HostedFleet
 from fedflower.server.roster import Roster
 from fedflower.server.run import job_of
-from fedflower.server.totals import Total
-from fedflower.strategies import Model, QuorumError, slot_key, to_record
-from fedflower.strategies.transport.exchange import Exchange
+from fedflower.server.totals import total_of
+from fedflower.strategies import Model, slot_key, to_record
+from fedflower.strategies.transport.channel import Answers, Channel, Payload
 from fedflower.strategies.transport.traffic import TrafficMeter
-from fedflower.strategies.transport.windowed_grid import LazyMessages
-
-Answers = Iterator[tuple[int, dict[str, Any]]]
 
 
 class Sites:
@@ -43,9 +38,11 @@ class Sites:
         self.fleet = HostedFleet(experiment, roster, folder, checkpoint)
         self.clients = range(self.fleet.num_clients)
         self.names = [name or str(client) for client, name in enumerate(self.fleet.names)]
-        self._strategy = experiment.build_strategy(self.fleet)
-        job = job_of(load_run(folder), self.fleet, self._strategy)
-        self._config = {"job": job.model_dump_json(), REQUEST: request.model_dump_json()}
+        strategy = experiment.build_strategy(self.fleet)
+        job = job_of(load_run(folder), self.fleet, strategy)
+        config = ConfigRecord({"job": job.model_dump_json(), REQUEST: request.model_dump_json()})
+        meter = TrafficMeter(strategy, 1, experiment.model_bytes)
+        self.channel = Channel(self.fleet, self.fleet.windowed(grid), 1, config, meter)
         self.test_rows: Callable[[int], np.ndarray] = self.own_test_rows
         """Each client's rows of the server's test images."""
 
@@ -58,40 +55,26 @@ class Sites:
     def ask(self, question: str, records: Mapping[str, Model], clients: Sequence[int] | None = None) -> Answers:
         """The first model goes along with any `records`, unless the question is about no model."""
         model = {} if question in (FACTS, TOKENS, BLIND) else {"arrays": self.experiment.first_model}
-        exchange, messages = self.prepare(question, {**model, **records}, clients)
-        return self.answers(exchange, self.fleet.windowed(self.grid).send_and_receive(LazyMessages(messages)))
+        exchange = self.channel.exchange(self.clients if clients is None else clients)
+        return self.channel.ask(exchange, question, self.payload({**model, **records}))
 
-    def prepare(
-        self, question: str, records: Mapping[str, Model], clients: Sequence[int] | None = None
-    ) -> tuple[Exchange, Iterator[Message]]:
+    def payload(self, records: Mapping[str, Model]) -> Payload:
         shared = {name: to_record(arrays) for name, arrays in records.items() if arrays}
         validation = self.experiment.inputs.validation
 
-        def payload(batch: list[int]) -> RecordDict:
+        def for_batch(batch: list[int]) -> RecordDict:
             content = RecordDict({**shared})
             for slot, client in enumerate(batch) if self.dataset else ():
                 held_out = {"validation": validation[client]} if validation else {}
                 content[slot_key(HELD_OUT, slot)] = to_record(held_out | {"test": self.test_rows(client)})
             return content
 
-        meter = TrafficMeter(self._strategy, 1, self.experiment.model_bytes)
-        exchange = Exchange(self.fleet, 1, self.clients if clients is None else clients, meter)
-        config = ConfigRecord({**self._config, "question": question})
-        return exchange, exchange.messages(MessageType.EVALUATE, config, payload, is_servers=True)
-
-    def answers(self, exchange: Exchange, replies: Iterable[Message]) -> Answers:
-        try:
-            yield from exchange.answers(replies)
-        except QuorumError:
-            failures = exchange.outcome().failures
-            cause = next(iter(failures.values()))
-            raise RunError(f"No answer came from {self.fleet.describe(list(failures))}: {cause}") from None
+        return for_batch
 
     def total(self, question: str, given: Model) -> Model:
-        total = Total(self.fleet)
-        for client, answer in self.ask(question, {GIVEN: given}):
-            total.add(client, answer)
-        return total.arrays
+        first = self.experiment.first_model
+        payload = self.payload({"arrays": first, GIVEN: given})
+        return total_of(self.fleet, self.channel, self.clients, question, payload, first, given)[0]
 
     def sums(self, is_balanced: bool) -> Model:
         """The totals of a ridge head, with the weights of its classes."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from flwr.app import Error, Message
+from flwr.app import ConfigRecord, Error, Message, MessageType
 from flwr.serverapp import Grid
 
 from fedflower.base.errors import InputError, RunError
@@ -44,7 +44,8 @@ def describe(sites: Sites, request: Describe) -> FleetFacts:
         idle = _timed(sites, sites.clients, 0, 0)
         for site, down, up in zip(facts, _speeds(sites, idle, 0), _speeds(sites, idle, 1), strict=True):
             site.download, site.upload = down, up
-    return FleetFacts(classes=sites.experiment.classes, sites=facts, devices=sites.experiment.config.devices)
+    devices, is_blind = sites.experiment.config.devices, sites.fleet.roster.is_blind
+    return FleetFacts(classes=sites.experiment.classes, sites=facts, devices=devices, is_blind=is_blind)
 
 
 def _speeds(sites: Sites, idle: dict[int, tuple[float, float]], direction: int) -> list[float]:
@@ -62,7 +63,8 @@ def _speeds(sites: Sites, idle: dict[int, tuple[float, float]], direction: int) 
 def _timed(sites: Sites, clients: Sequence[int], down: int, up: int) -> dict[int, tuple[float, float]]:
     """Each site's seconds until it had the question, and until its answer was here. Both include its clock's error."""
     given = {"wanted": np.array([up]), "filler": np.frombuffer(secret_generator().bytes(1 + down), np.uint8)}
-    exchange, messages = sites.prepare(FILLER, {GIVEN: given}, clients)
+    exchange, config = sites.channel.exchange(clients), ConfigRecord({**sites.channel.config, "question": FILLER})
+    messages = exchange.messages(MessageType.EVALUATE, config, sites.payload({GIVEN: given}), is_servers=True)
     inbox, sent, arrived, held = open_inbox(sites.grid), {}, dict[str, float](), {}
     for message in messages:
         (key,) = sites.grid.push_messages([message])
@@ -81,5 +83,5 @@ def _timed(sites: Sites, clients: Sequence[int], down: int, up: int) -> dict[int
                 raise RunError(f"The test of a link has failed: {reply.reason}")
             yield reply
 
-    clocks = {client: told["clock"] for client, told in sites.answers(exchange, replies())}
+    clocks = {client: told["clock"] for client, told in exchange.answers(replies())}
     return {c: (clocks[c] - sent[key], arrived[key] - clocks[c]) for c, key in zip(clients, sent, strict=True)}

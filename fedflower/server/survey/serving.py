@@ -16,12 +16,14 @@ from fedflower.protocol.survey import ANY_REQUEST, Compare, Describe, Records, R
 from fedflower.runs.checkpoint import Checkpoint
 from fedflower.runs.folder import new_folder
 from fedflower.runs.scores import SCORES_FILE
+from fedflower.server.hosted_fleet import HostError
 from fedflower.server.roster import Roster
 from fedflower.server.run import run_on_grid
 from fedflower.server.survey.asking import Sites
 from fedflower.server.survey.auditing import audit
 from fedflower.server.survey.comparing import compare
 from fedflower.server.survey.describing import describe, devices_online
+from fedflower.strategies import QuorumError
 
 _RECORDS = ("config.toml", "metrics.jsonl", SCORES_FILE, "run.json")
 
@@ -49,7 +51,10 @@ def serve_survey(grid: Grid, settings: Mapping[str, Any]) -> RunEnded:
         return []
 
     with tempfile.TemporaryDirectory(prefix="fedflower-") as scratch:
-        run_on_grid(grid, settings | {"output-dir": scratch, "quorum": 1.0}, ask)
+        try:
+            run_on_grid(grid, settings | {"output-dir": scratch, "quorum": 1.0}, ask)
+        except (QuorumError, HostError) as error:
+            raise RunError(f"Every site must answer. {str(error).removeprefix('Round 1: ')}") from None
     return RunEnded(findings=found[0].model_dump_json())
 
 

@@ -15,7 +15,7 @@ from fedflower.privacy.wording import rounded_up
 from fedflower.report.audit_summary import audit_sentences, site_name
 from fedflower.report.recommendation import Outcome, SiteGain
 from fedflower.studies.recommend import site_table
-from fedflower.studies.recommend.confirming import Confirmed
+from fedflower.studies.recommend.confirming import Confirmed, hides_a_head
 from fedflower.studies.recommend.devices import FLOWER_SECONDS
 from fedflower.studies.recommend.family import Candidate
 from fedflower.studies.recommend.intervals import effective_images, score_interval
@@ -170,6 +170,10 @@ class Answer:
             )
         elif self.best.candidate.config.dp_level != "none":
             yield "A private plan is not run again without each site, so there is no score for a new one."
+        else:
+            yield "The plan cannot run with fewer sites, so there is no score for a new one."
+        if hides_a_head(config := self.best.candidate.config) and not config.is_ridge:
+            yield "Here that model is the frozen head, since a run without a site would show the server its sums."
 
     def _how_surely(self) -> Iterator[str]:
         outcome, config = self._outcome, self.best.candidate.config

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fedflower.base.errors import InputError
-from fedflower.config import Scalar
+from fedflower.config import Config, Scalar
 from fedflower.config.automatic import fine_tunes
 from fedflower.protocol.survey import Compare, Comparisons, SiteComparison
 from fedflower.runs.scores import BEST_FILE
@@ -21,6 +21,12 @@ from fedflower.studies.recommend.trials import Result, Trials, has_diverged
 
 _BASELINE_RATES = (1.0, 1 / 3, 3.0)
 _LEAST_STEPS_ALONE = 200  # a small site could train for that long at no cost
+_SEEDS_APART = 1000
+
+
+def hides_a_head(plan: Config) -> bool:
+    """Such a plan must not run without a site, since the difference of the totals would be that site's sums."""
+    return plan.blind_server == "on" and plan.fits_ridge and plan.dp_level == "none"
 
 
 @dataclass(frozen=True)
@@ -99,7 +105,7 @@ class Confirmation:
             request = Compare(
                 federated=self._model_file(result, BEST_FILE if run.best_round else "model.safetensors"),
                 unseen=self._without_each_site(result) if result is best.results[0] else {},
-                penalty=run.metrics[0]["ridge_lambda"] if is_exact else None,
+                penalty=run.metrics[0]["ridge_lambda"] if is_exact or hides_a_head(plan) else None,
                 rates=[] if plan.is_ridge else self._rates(best),
                 passes=best.family.passes or best.candidate.images / best.family.images,
                 least_steps=0 if fine_tunes(plan) else _LEAST_STEPS_ALONE,
@@ -133,12 +139,14 @@ class Confirmation:
     def _without_each_site(self, result: Result) -> dict[str, list[int]]:
         """The plan's models that never saw some of the sites, each from as many rounds as validation chose."""
         config, files = result.candidate.config, dict[str, list[int]]()
-        if config.is_ridge or config.dp_level != "none":
+        if config.is_ridge or config.dp_level != "none" or hides_a_head(config):
             return {}
         folds = min(FOLDS, config.num_clients)
         for fold in range(folds):
             clients = list(range(fold, config.num_clients, folds))
-            changes = self._with_seed(result.candidate, result.run.config.seed)
+            # With the same seed, the difference of two hidden runs would be the update of those left out.
+            offset = (fold + 1) * _SEEDS_APART * (config.blind_server == "on")
+            changes = self._with_seed(result.candidate, (result.run.config.seed + offset) % 2**32)
             changes |= {"left-out-clients": ",".join(map(str, clients)), "patience": 0, "keep-checkpoint": False}
             with suppress(InputError):  # as where too few sites are left for a robust aggregator
                 self._host.inputs(config.replace(**changes))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedflower.base.errors import RunError
+from fedflower.blind.methods import obstacle
 from fedflower.clock.links import COLUMNS, Links
 from fedflower.config import Config
 from fedflower.experiment.inputs import Inputs
@@ -93,6 +94,10 @@ class Devices(Host):
     def inputs(self, config: Config) -> Inputs:
         facts = self.facts
         config = config.replace(devices=facts.devices, num_clients=len(facts.sites))
+        # A trial that fell back to the open would show the server what the plan then hides.
+        asked = self._question.config().replace(devices=facts.devices, num_clients=len(facts.sites))
+        if facts.is_blind and asked.blind_server == "auto" and not obstacle(asked):
+            config = config.replace(blind_server="on")
         inputs = Inputs.load(config.replace(round_overhead=config.round_overhead or FLOWER_SECONDS))
         rows = [np.arange(sum(site.training_images)) for site in facts.sites]
         return _FleetInputs(inputs.config, None, rows, inputs.topology, facts=facts)

@@ -96,6 +96,8 @@ class Family:
             most = self.config.num_server_rounds
         config = self.config.replace(**changes, num_server_rounds=most)
         Parts(config).check()
+        if config.blind_server == "on" and changes.get("fraction-train", 1) != 1:
+            raise InputError("the sums of trials with other sites would give away the parts of those that differ")
         inputs = self.host.inputs(config)
         # Each seed samples other clients, and every one of its runs must fit.
         forecasts = [
@@ -119,8 +121,8 @@ class Family:
 
     def pooled(self, learning_rate: float) -> Candidate:
         """The baseline with the same passes over the images."""
-        changes = {**WITHOUT_FEDERATING, "local-rule": "plain", "strategy": Pooled.name, "learning-rate": learning_rate}
-        return replace(self, hours=None).candidate(changes)
+        changes = {**WITHOUT_FEDERATING, "local-rule": "plain", "strategy": Pooled.name, "blind-server": "auto"}
+        return replace(self, hours=None).candidate({**changes, "learning-rate": learning_rate})
 
     def seconds(self, candidate: Candidate) -> float:
         """How long the candidate's run will really take on the host."""

@@ -15,7 +15,7 @@ _DEFAULTS: Settings = {
     "local-epochs": 1,
 }  # fmt: skip
 _ABOUT_THE_SITES = ("data", "split", "model", "selection", "execution", "clock")
-_ALSO_ABOUT_THE_SITES = ("seed", "num-clients", "devices", "loss", "join-timeout", "client-timeout")
+_ALSO_ABOUT_THE_SITES = ("seed", "num-clients", "devices", "loss", "join-timeout", "client-timeout", "blind-server")
 
 
 @dataclass(frozen=True)

@@ -189,6 +189,7 @@ def _deploy_command(question: Question, names: list[str], best_file: Path) -> st
 def _alone_command(plan: Config, best_file: Path) -> str:
     settings = ["dataset=FOLDER", "num-clients=1", "partition=iid"]
     settings += [f"{key}=" for key in ("devices", "links") if getattr(plan, key)]
+    settings += ["blind-server=off"] * (plan.blind_server == "on")
     settings += [] if plan.is_ridge else [f"strategy={FedAvg.name}", "compression=none", "aggregator=mean"]
     return _run_command(best_file, settings)
 
