@@ -1,1 +1,1 @@
-"""What hides a client's update from the server: keys, masked sums and sealed models. docs/blind-server.md has the limits."""
+"""What hides a client's update from the server: keys, masked sums and sealed models."""

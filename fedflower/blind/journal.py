@@ -47,7 +47,7 @@ class Journal:
         self._file(step).unlink(missing_ok=True)
 
     def once(self, step: str, request: bytes, take: Callable[[], Model]) -> Model:
-        """The step's result, which is on disk before it is returned. The same request gets it again, and no other any."""
+        """The step's result, stored before it is returned. The same request gets it again, and another is refused."""
         if (stored := self.read(step)) is None:
             self.write(step, stored := take() | {_REQUEST: np.frombuffer(request, np.uint8)})
         if stored.pop(_REQUEST).tobytes() != request:

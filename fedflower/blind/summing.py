@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from pydantic import Field
 
 from fedflower.base.errors import ProtocolError
 from fedflower.blind import shamir
@@ -73,7 +74,7 @@ class ByPeer(Wire):
 
 class Survivors(Wire):
     clients: tuple[int, ...]  # U3
-    signatures: dict[int, bytes] = {}
+    signatures: dict[int, bytes] = Field(default_factory=dict)
 
 
 class _Shares(Wire):

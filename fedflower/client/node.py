@@ -19,7 +19,7 @@ from fedflower.config import DEVICE_DATA, Config
 from fedflower.data import relabel
 from fedflower.protocol.nodes import NodeQuery, NodeReport
 
-_KEYS = ("partition-id", "num-partitions", "dataset", "state-dir", LEAST_IMAGES, *NODE_KEYS, *PEER_KEYS)
+_KEYS = ("partition-id", "num-partitions", "device-name", "dataset", "state-dir", LEAST_IMAGES, *NODE_KEYS, *PEER_KEYS)
 
 
 def device_budget(node_config: UserConfig) -> DeviceBudget | None:

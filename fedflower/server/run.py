@@ -23,6 +23,7 @@ from fedflower.privacy.refusals import check_classes, check_copies
 from fedflower.privacy.wording import shortfalls
 from fedflower.protocol.events import FolderChosen, emit, note
 from fedflower.protocol.messages import Job, settings_for_nodes
+from fedflower.protocol.nodes import plugins_on_nodes
 from fedflower.runs.checkpoint import Checkpoint, checkpoint_folder, damaged
 from fedflower.runs.folder import (
     LOCK_FILE,
@@ -34,7 +35,7 @@ from fedflower.runs.folder import (
     set_status,
     write_config,
 )
-from fedflower.runs.plugin_hashes import changed_plugins, plugin_hashes, plugin_specs
+from fedflower.runs.plugin_hashes import changed_plugins, plugin_hashes
 from fedflower.runs.reader import Run, load_run
 from fedflower.runs.resuming import plan_resumption
 from fedflower.server.blind.choice import keys_for_the_job, why_open
@@ -238,11 +239,7 @@ def _code_changes(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def job_of(run: Run, fleet: HostedFleet, strategy: RoundStrategy) -> Job:
-    has_own_turn, specs = strategy.client_turn is not Turn, plugin_specs(run.config)
-    is_on_nodes = has_own_turn or strategy.local_rule is not None
-    server_only = {"strategy": not is_on_nodes, "aggregator": not strategy.uses_graph, "server-optimizer": True}
-    server_only |= {"extra-metrics": True, "partition": not run.config.feature_skew}
-    on_nodes = [spec for key, spec in specs.items() if not server_only.get(key)]
+    has_own_turn, on_nodes = strategy.client_turn is not Turn, plugins_on_nodes(run.config)
     experiment, dataset = fleet.experiment, fleet.experiment.inputs.dataset
     return Job(
         settings=settings_for_nodes(experiment.inputs.data_config),

@@ -197,7 +197,7 @@ def test_a_sealed_model_opens_only_unchanged_in_its_round_for_its_readers(member
     def with_envelope(**changes):
         return sealed | {ENVELOPE: envelope.model_copy(update=changes).to_array()}
 
-    for cause, (reader, server_round, sender, given) in {
+    for cause, (reader, server_round, sender, received) in {
         "not meant for this device": (members[3], 4, 0, sealed),
         "not meant": (replace(members[3], client=1), 4, 0, sealed),
         "from another round": (members[1], 5, 0, sealed),
@@ -208,6 +208,6 @@ def test_a_sealed_model_opens_only_unchanged_in_its_round_for_its_readers(member
         "said to be from": (members[1], 4, 1, sealed),
     }.items():
         with pytest.raises(ProtocolError, match=cause):
-            unseal(reader, server_round, b"first", sender, given)
+            unseal(reader, server_round, b"first", sender, received)
     with pytest.raises(ProtocolError, match="not on the fleet's roster"):
         seal(members[0], 4, b"first", model, {1: Identity.make(ec.generate_private_key(ec.SECP384R1())).card})

@@ -70,7 +70,7 @@ def _lack_of_keys(config: Config, roster: Roster) -> str:
         # Going on in the open would let a forgotten copy expose every site.
         raise InputError(
             f"The server's roster lacks {first_few(strangers)}. Copy the fleet's server/roster.json to the server, "
-            "after `fedflower fleet renew` if that lacks them too. With blind-server = off, the server sees each update."
+            "after `fedflower fleet renew` if that lacks them too. blind-server = off hides nothing."
         )
     return ""
 

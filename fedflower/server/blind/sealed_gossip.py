@@ -29,7 +29,8 @@ class SealedGossip(Gossip):
 
     name, label = Gossip.name, Gossip.label
     stored_as: ClassVar[Mapping[str, str]] = {
-        **Gossip.stored_as, "_sealed_rounds": "sealed_rounds", "_readers": "readers", "_cards": "cards", "_mean": "mean",
+        **Gossip.stored_as, "_sealed_rounds": "sealed_rounds", "_readers": "readers", "_cards": "cards",
+        "_mean": "mean",
     }  # fmt: skip
     _transient = Gossip._transient | {"_hosted", "_sealed", "_first"}
 

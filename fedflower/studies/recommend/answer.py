@@ -179,7 +179,7 @@ class Answer:
         outcome, config = self._outcome, self.best.candidate.config
         if not config.is_ridge:
             yield f"The plan is {printable(outcome.name)}, for {counted(self.best.candidate.rounds, 'round')}."
-        yield f"The model's score is on {self.best.tallies[0].images:,} test images taken together, which chose nothing."
+        yield f"The model's score is on {self.best.tallies[0].images:,} test images together, which chose nothing."
         lacking = {name for each in self.best.results for name in each.run.unscored(server_round=each.run.best_round)}
         if silent := [site_name(row.site) for row in self.sites if row.test_images and row.site in lacking]:
             yield f"It lacks those of {first_few(silent)}, from where no score came in that run."
@@ -205,7 +205,8 @@ class Answer:
             links = "your links" if candidate.config.links else "the links as they were measured"
             limit = f", of the {in_time(3600 * question.hours)} allowed" if question.hours else ""
             fetching = " That includes each site's download of the backbone." * (candidate.config.train_only != "all")
-            yield f"On {links}, training it takes {in_time(outcome.simulated_seconds)}{limit}, and moves {traffic}.{fetching}"
+            yield f"On {links}, training it takes {in_time(outcome.simulated_seconds)}{limit},"
+            yield f"and moves {traffic}.{fetching}"
             if cause := self._bottleneck(self.best)[1]:
                 yield f"The bottleneck is {cause}."
             if direct := sum(fields.get("simulated_seconds_direct", 0) for fields in self._timed(self.best)):
