@@ -17,7 +17,7 @@ from fedflower.strategies import Model
 
 DEVICE_KEY, AUTHORITY, LEAST_SITES = PEER_KEYS = "device-key", "authority", "least-sites"
 """Keys of the node config, which `site serve` fills in."""
-_MAY_CHANGE = ("num-server-rounds", "blind-server")
+_MAY_CHANGE = ("num-server-rounds", "image-size", "input-size", "pixel-range")  # a resumed run spells the sizes out
 
 
 def identity_of(node_config: UserConfig) -> Identity | None:
