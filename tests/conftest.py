@@ -11,7 +11,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Two live fleets with deadlines would starve each other, so one worker takes these files in turn.
-WITH_DEADLINES = ("fleet/test_dozen", "e2e/test_devices")
+WITH_DEADLINES = ("fleet/test_dozen", "e2e/test_devices", "blind/test_fleet")
 LONGEST = (*WITH_DEADLINES, "e2e/test_contract", "e2e/test_commands", "studies/test_recommend", "fleet/test_proxy")
 
 

@@ -31,7 +31,7 @@ class BlindAnswers:
 
     def __init__(self, visit: Visit, plainly: Callable[[], Mapping[str, Any]]) -> None:
         self._visit, self._plainly, self._images, self._job = visit, plainly, SiteImages(visit), visit.run.job
-        self._member = visit.run.membership.member(visit.client)
+        self._member = visit.run.membership.member(visit.client, in_a_sum=True)
         self._given = self._images.record(blind.BLIND)
 
     def answer(self, question: str) -> dict[str, Any]:
@@ -150,7 +150,7 @@ class BlindAnswers:
         answer, is_gossip = _numbers(numbers), job.traits.uses_graph
         if is_gossip:
             readers, first = Readers.from_array(self._given.get(blind.READERS)), self._given[blind.FIRST].tobytes()
-            answer |= seal(self._member, visit.server_round, first, model, readers.cards)
+            answer |= seal(visit.run.membership.member(visit.client), visit.server_round, first, model, readers.cards)
         if party:
             share = party.share_of_the_weight() if is_gossip or trained.metrics["num-examples"] else 0.0
             start = None if is_gossip else starting_model(visit.content)

@@ -11,13 +11,13 @@ from fedflower.blind.methods import obstacle
 from fedflower.blind.statements import digest, digest_of_arrays
 from fedflower.client.causes import is_simulated
 from fedflower.client.state import state_folder
-from fedflower.config import KEYS
 from fedflower.protocol.messages import Job
 from fedflower.strategies import Model
 
 DEVICE_KEY, AUTHORITY, LEAST_SITES = PEER_KEYS = "device-key", "authority", "least-sites"
 """Keys of the node config, which `site serve` fills in."""
-_MAY_CHANGE = ("num-server-rounds", "image-size", "input-size", "pixel-range")  # a resumed run spells the sizes out
+# A resume may change the first four, and spells out the others.
+_MAY_CHANGE = ("num-server-rounds", "dataset", "patience", "dp-epsilon", "image-size", "input-size", "pixel-range")
 
 
 def identity_of(node_config: UserConfig) -> Identity | None:
@@ -39,14 +39,17 @@ class Membership:
         else:
             raise ProtocolError("it has no keys with which to hide its update")
         settings = job.config.deciding_settings(job.traits).items()
-        fixed = {key: value for key, value in settings if not (KEYS[key].changes_on_resume or key in _MAY_CHANGE)}
+        fixed = {key: value for key, value in settings if key not in _MAY_CHANGE}
         shape = job.model_dump(mode="json", include={"classes", "mean", "std", "image_size", "input_size", "fast_path"})
         self._terms = digest("terms", job.run_id, fixed, shape, job.has_own_turn, digest_of_arrays(frozen))
+        # The length of a schedule sets the step size. A sealed model must outlast a change of it, and a sum need not.
+        schedule = job.config.lr_schedule == "cosine" and (job.config.schedule_rounds or job.config.num_server_rounds)
+        self._terms_of_a_sum = digest("terms of a sum", self._terms, schedule)
 
-    def member(self, client: int) -> Member:
+    def member(self, client: int, in_a_sum: bool = False) -> Member:
         identity = self._simulated.identities[client] if self._simulated else self._identity
         self._roster.admit(identity.card)
-        return Member(client, identity, self._roster, self._terms)
+        return Member(client, identity, self._roster, self._terms_of_a_sum if in_a_sum else self._terms)
 
     def journal_folder(self, client: int) -> Path:
         """A device's does not go by the client's number, which is the server's to say."""

@@ -11,6 +11,7 @@ ON_DEVICES = {"dataset": "devices", "image-size": 8, "local-epochs": 1, "num-ser
 
 def keyed_devices(folder, monkeypatch, sites):
     """Their node configs. `sites` is as for `write_sites`."""
+    folder.mkdir(exist_ok=True)
     fleet = write_fleet(FleetSpec("127.0.0.1", make_devices(None, list(sites), None)), folder / "fleet")
     monkeypatch.setenv(ROSTER_VARIABLE, str(fleet / "server" / "roster.json"))
     configs = device_configs(write_sites(folder / "sites", sites), sites)
