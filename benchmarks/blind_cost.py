@@ -2,8 +2,8 @@
 
     python -m benchmarks.blind_cost 12 100
 
-For each number of sites it simulates FedAvg and gossip on `exp`, open and hidden, with one step of `resnet18-gn` at each
-site. The processor time is that of all processes, the server's too, in the last round. Every round is evaluated.
+For each number of sites it simulates FedAvg and gossip on `exp`, open and hidden, with one step of `resnet18-gn` at
+each site. The processor time is that of all processes, the server's too, in the last round. Every round is evaluated.
 """
 
 import sys

@@ -28,7 +28,8 @@ def test_add_and_renew_keep_the_roster_current_and_a_device_takes_no_older_one(t
     def trusted(text):
         return sorted(trusted_roster(text, tmp_path / "state", fleet / north["authority"]).devices)
 
-    assert trusted(first := file.read_text()) == sorted(THREE)
+    first = file.read_text()
+    assert trusted(first) == sorted(THREE)
     (fleet / "ca" / "ca.key").rename(offline := tmp_path / "ca.key")
     assert "The roster is as before" in fedflower("fleet", "add", fleet, "west").stdout and file.read_text() == first
     changes.renew(StoredFleet(fleet), offline)
