@@ -59,7 +59,9 @@ class Card(Wire):
         try:
             Ed25519PublicKey.from_public_bytes(self.signing).verify(signature, signed)
         except (InvalidSignature, ValueError):
-            raise ProtocolError("a peer's signature does not hold, so a message was changed or is another's") from None
+            raise ProtocolError(
+                "a peer's signature does not hold: a message was changed, or is another's or for other settings"
+            ) from None
 
 
 class Identity(Wire):

@@ -1,6 +1,7 @@
 """The files in which a device keeps its keys. A simulation makes a whole fleet's, to measure what they cost."""
 
 import hashlib
+import os
 from pathlib import Path
 
 from cryptography import x509
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 
 from fedflower.base import owner_only
 from fedflower.base.errors import InputError, ProtocolError
+from fedflower.base.text import decode_text
 from fedflower.blind.identity import Identity, PeerRoster, point_of
 from fedflower.blind.statements import Wire
 from fedflower.runs.atomic import write_bytes
@@ -64,6 +66,12 @@ def trusted_roster(text: str, state: Path, certificate: Path) -> PeerRoster:
         if roster.version > seen:
             write_bytes(file, str(roster.version).encode())
     return roster
+
+
+def servers_roster() -> str:
+    """It is empty where the server has none."""
+    file = Path(os.environ.get(ROSTER_VARIABLE, ""))
+    return decode_text(file.read_bytes()) if file.is_file() else ""
 
 
 def read_roster(text: str) -> PeerRoster:

@@ -8,13 +8,15 @@ from functools import lru_cache, reduce
 from fedflower.base.errors import ProtocolError
 
 SECRET_BYTES, _SHARE_BYTES = 32, 33
-_PRIME = 2**256 + 297
+_PRIME, _MOST_CLIENTS = 2**256 + 297, 2**32
 
 
 def split(secret: bytes, threshold: int, clients: Iterable[int]) -> dict[int, bytes]:
     coefficients = [*(secrets.randbelow(_PRIME) for _ in range(threshold - 1)), int.from_bytes(secret)]
 
     def value_at(x: int) -> int:
+        if not 0 < x <= _MOST_CLIENTS:  # at a multiple of the prime, the share would be the secret
+            raise ProtocolError("a peer has a number that no client can have")
         return reduce(lambda total, coefficient: (total * x + coefficient) % _PRIME, coefficients)
 
     return {client: value_at(client + 1).to_bytes(_SHARE_BYTES) for client in clients}

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from fedflower.base.errors import ProtocolError
 from fedflower.blind import shamir
@@ -54,7 +54,7 @@ class Advert(Wire):
     card: Card
     for_shares: bytes  # c_PK
     for_masks: bytes  # s_PK
-    weight: int
+    weight: NonNegativeInt
     has_images: bool
     signature: bytes = b""
 
@@ -114,7 +114,7 @@ class Party:
             member.roster.admit(advert.card)
             advert.card.verify(advert.signature, advert.signed(member.terms, self.topic, client))
         keys = {key for advert in adverts.values() for key in (advert.card.device, advert.for_shares, advert.for_masks)}
-        if len(keys) != 3 * len(adverts) or min(adverts) < 0:
+        if len(keys) != 3 * len(adverts):
             raise ProtocolError("a device or a key occurs twice in the sum")
         self._check_enough(adverts)
         needed = threshold(len(adverts))
@@ -167,7 +167,7 @@ class Party:
         try:
             plain = {peer: self._cipher(peer, client).decrypt(_NONCE, sealed, view) for peer, sealed in items}
         except InvalidTag:
-            raise ProtocolError("a share was changed, or is for another device or sum") from None
+            raise ProtocolError("a share was changed, or is for another device, sum or settings") from None
         return {peer: _Shares.from_array(np.frombuffer(each, np.uint8)) for peer, each in plain.items()}
 
     @property

@@ -28,7 +28,7 @@ def examine(images: SiteImages) -> dict[str, Any]:
         suggested, doubt = doubts(_unswayed_logits(images, kept), labels)
         own = images.told_sums()
         if (apart := distance(own, images.solver.total.without(own))) is not None:
-            told["distance"] = apart
+            told["distance"] = round(apart, 2)
     hashes = hashes_of(_pixels(images))
     if not images.worker.has_own_data:  # the server has these images too
         return told | {"labels": labels, "suggested": suggested, "doubt": doubt, "hashes": hashes}

@@ -1,7 +1,8 @@
 """A client's side of a run that is hidden from its server. Each step is in its journal before its answer leaves."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -26,6 +27,14 @@ from fedflower.strategies.arrays import NOT_FINITE
 _NUMBER = "number"
 
 
+@contextmanager
+def journal_of(visit: Visit) -> Iterator[Journal]:
+    folder = visit.run.membership.journal_folder(visit.client)
+    owner_only.make_folder(folder.parent)
+    with FileLock(folder.with_suffix(".lock"), mode=0o600):
+        yield Journal(folder, visit.server_round)
+
+
 class BlindAnswers:
     """`plainly` gives the answer that is to be masked."""
 
@@ -35,17 +44,14 @@ class BlindAnswers:
         self._given = self._images.record(blind.BLIND)
 
     def answer(self, question: str) -> dict[str, Any]:
-        folder = self._visit.run.membership.journal_folder(self._visit.client)
-        owner_only.make_folder(folder.parent)
-        with FileLock(folder.with_suffix(".lock"), mode=0o600):
-            self._journal = Journal(folder, self._visit.server_round)
+        with journal_of(self._visit) as self._journal:
             if question in blind.STEPS:
                 return self._step(question)
             request = digest("answer", question, self._visit.client, digest_of_arrays(self._content_and_topic))
             if question == blind.TRAIN and self._job.traits.uses_graph and blind.TOPIC not in self._given:
-                stored = self._journal.once("sealed", request, lambda: self._train(None))
+                stored = self._journal.once(question, request, lambda: self._train(None))
             else:
-                stored = self._journal.once(self._named("masked"), request, lambda: self._masked(question))
+                stored = self._journal.once(question, request, lambda: self._masked(question))
         numbers = {name: float(value[0]) for name, value in part_of(stored, _NUMBER).items()}
         return with_part(stored, _NUMBER, {}) | numbers
 
@@ -92,14 +98,18 @@ class BlindAnswers:
     def _advertise(self) -> Model:
         visit, config, is_training = self._visit, self._job.config, self._topic.name == blind.TRAIN
         images = len(visit.rows if is_training else self._images.told_rows)
+        weight = int(bool(images) or self._job.traits.uses_graph)
         if is_training and config.weighting == "examples" and "weighting" not in config.unread_keys():
-            weight = (visit.private_terms[1] or images) if self._job.count_epsilon or images else 0
-        else:
-            weight = int(bool(images) or self._job.traits.uses_graph)
-        if self._job.count_epsilon and not visit.private_terms[1]:
-            raise ProtocolError("the server lacks its noised count")
+            weight = self._noised_count() if self._job.count_epsilon else images
         self._journal.write(self._named("secrets"), {blind.CONTENT: (secrets := Secrets.make()).to_array()})
         return self._with(None, advertise(self._member, self._topic, secrets, weight, bool(images)))
+
+    def _noised_count(self) -> int:
+        """A device signs the count that it has told, and never one that the server names, which could outweigh all."""
+        visit, job, budget = self._visit, self._job, self._visit.run.budget
+        if budget and visit.run.worker.has_own_data:
+            return budget.count(job.run_id, visit.client, len(visit.rows), job.count_epsilon)
+        return visit.private_terms[1]
 
     def _party(self, adverts: Adverts | None = None) -> Party:
         adverts = adverts or Adverts.from_array(self._earlier("adverts"))

@@ -18,6 +18,10 @@ DEVICE_KEY, AUTHORITY, LEAST_SITES = PEER_KEYS = "device-key", "authority", "lea
 """Keys of the node config, which `site serve` fills in."""
 # A resume may change the first four, and spells out the others.
 _MAY_CHANGE = ("num-server-rounds", "dataset", "patience", "dp-epsilon", "image-size", "input-size", "pixel-range")
+_SHARED = {
+    "run_id", "classes", "mean", "std", "image_size", "input_size", "fast_path", "has_own_turn", "layout",
+    "count_epsilon",
+}  # fmt: skip
 
 
 def identity_of(node_config: UserConfig) -> Identity | None:
@@ -30,6 +34,8 @@ class Membership:
     def __init__(self, job: Job, node_config: UserConfig, frozen: Model) -> None:
         if cause := obstacle(job.config):
             raise ProtocolError(f"the run cannot be hidden: {cause}")
+        if job.traits != job.config.traits:
+            raise ProtocolError("the run's strategy is not what the server says of it")
         self._simulated = SimulatedFleet.kept_in(Path(job.simulated_keys)) if is_simulated() else None
         if self._simulated:
             self._roster, self.folder = self._simulated.roster, Path(job.simulated_keys).parent
@@ -40,8 +46,8 @@ class Membership:
             raise ProtocolError("it has no keys with which to hide its update")
         settings = job.config.deciding_settings(job.traits).items()
         fixed = {key: value for key, value in settings if key not in _MAY_CHANGE}
-        shape = job.model_dump(mode="json", include={"classes", "mean", "std", "image_size", "input_size", "fast_path"})
-        self._terms = digest("terms", job.run_id, fixed, shape, job.has_own_turn, digest_of_arrays(frozen))
+        shared = job.model_dump(mode="json", include=_SHARED)
+        self._terms = digest("terms", fixed, shared, digest_of_arrays(frozen))
         # The length of a schedule sets the step size. A sealed model must outlast a change of it, and a sum need not.
         schedule = job.config.lr_schedule == "cosine" and (job.config.schedule_rounds or job.config.num_server_rounds)
         self._terms_of_a_sum = digest("terms of a sum", self._terms, schedule)

@@ -157,11 +157,12 @@ class HostedFleet(Fleet):
             done += size
 
     def evaluates(self, server_round: int) -> bool:
-        return self.config.evaluates(server_round) or bool(self.budget and self.budget.last_round == server_round)
+        is_due = self.config.evaluates(server_round) or bool(self.budget and self.budget.last_round == server_round)
+        return is_due and self.has_the_model
 
-    def needs_the_model(self, server_round: int) -> bool:
-        is_last = self.budget is not None and not self.budget.allows(server_round + 1)
-        return self.evaluates(server_round) or server_round in self.config.kept_rounds or is_last
+    def is_last(self, server_round: int) -> bool:
+        has_no_budget = self.budget is not None and not self.budget.allows(server_round + 1)
+        return server_round == self.config.num_server_rounds or has_no_budget
 
     def evaluations(self, server_round: int) -> list[str]:
         if not self.evaluates(server_round):

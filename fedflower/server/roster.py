@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 import fedflower
 from fedflower.base.errors import InputError, RunError, did_you_mean
 from fedflower.base.text import first_few, printable
+from fedflower.blind.keyring import servers_roster
 from fedflower.data.class_names import class_key, positions_among, refuse_near_misses
 from fedflower.data.names import number_names
 from fedflower.experiment.inputs import Inputs
@@ -43,6 +44,8 @@ class Roster:
         self.count_epsilon = float(stored.get("count_epsilon", 0)) if stored else count_epsilon(self.config)
         self.is_blind, self.why_open = bool(stored and stored.get("blind")), str((stored or {}).get("why_open", ""))
         """A new run settles both once its devices are known."""
+        self.peers = servers_roster()
+        """The devices' keys, as the fleet's authority has signed them. It holds until the run ends or is resumed."""
         self.classes = tuple(classes)
         self.fingerprints = dict(fingerprints)
         self.hosts: dict[int, int] = {}

@@ -73,7 +73,7 @@ def explain_stop(error: BaseException, folder: Path) -> tuple[str, str]:
     if isinstance(error, QuorumError) and "NaN" in error.commonest_cause:
         return "stopped", f"{error}\nTraining diverged. Try a new run with a lower learning-rate."
     if isinstance(error, ThresholdError):
-        return "stopped", f"{error}\nWhen the sites are back, {go_on}. With --set quorum=0, it passes over such rounds."
+        return "stopped", str(error)
     if isinstance(error, QuorumError) and error.commonest_cause == DROPPED_OUT:
         return "stopped", f"{error}\nThe same clients would drop out again. Add --set quorum=0, and {go_on}."
     if isinstance(error, QuorumError):

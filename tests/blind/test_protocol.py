@@ -126,6 +126,14 @@ def test_adverts_that_the_server_has_made_or_changed_are_refused(members):
             replace(own, adverts=own.adverts | {1: advert}).share_keys()
 
 
+def test_no_peer_can_take_the_number_at_which_a_share_is_the_secret(members):
+    own = parties_of(members[:6])[0]
+    for number in (-1, shamir._PRIME - 1):
+        advert = advertise(replace(members[6], client=number), TOPIC, Secrets.make(), 1, True)
+        with pytest.raises(ProtocolError, match="a number that no client can have"):
+            replace(own, adverts=own.adverts | {number: advert}).share_keys()
+
+
 def test_a_forged_roster_is_refused(fleet):
     fleet.roster.check(fleet.authority)
     key = ec.generate_private_key(ec.SECP384R1())

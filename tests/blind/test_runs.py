@@ -9,9 +9,12 @@ from safetensors.numpy import load_file
 
 from fedflower.base.errors import InputError, RunError
 from fedflower.blind import sealing, summing
-from fedflower.blind.summing import Survivors
+from fedflower.blind.summing import Advert, Survivors
 from fedflower.client.visit import Visit
+from fedflower.fleet.changes import find_authority, update_roster
+from fedflower.fleet.stored import StoredFleet
 from fedflower.protocol import blind
+from fedflower.runs.reader import load_run
 from fedflower.strategies import from_record, to_record
 from tests.support import in_process
 from tests.support.keyed_devices import ON_DEVICES, keyed_devices, step_of
@@ -153,6 +156,47 @@ def test_a_device_gives_no_second_secret_and_takes_no_model_that_its_peers_lack(
     run = in_process.run(tmp_path / "run", SIX, devices=devices, intercept=intercept)
     assert refusals == ["it has taken this step of the round before, for another request"] * 2
     assert run.metrics[1]["failures"] == {"1": "it was given another question or model than its peers"}
+
+
+@pytest.mark.parametrize("privacy", [{}, {"dp-level": "image", "classes": "digit-0,digit-1,digit-2,digit-3"}])
+def test_the_server_can_neither_weigh_a_site_up_nor_have_it_seal_for_another(devices, tmp_path, privacy):
+    weights = []
+
+    def intercept(message, reply_to):
+        if step_of(message) == (1, 0, blind.ADVERTISE):
+            message.content["task"]["noised-count"] = 10**12
+            weights.append(
+                Advert.from_array(from_record((reply := reply_to(message)).content["answer"])["answer"]).weight
+            )
+            return reply
+        if step_of(message) == (1, 1, blind.TRAIN):
+            config = message.content["config"]
+            config["job"] = config["job"].replace('"uses_graph":false', '"uses_graph":true')
+        return reply_to(message)
+
+    settings = SIX | privacy | {"weighting": "examples", "num-server-rounds": 1}
+    run = in_process.run(tmp_path / "run", settings, devices=devices, intercept=intercept)
+    assert 0 < weights[0] < 200 and run.metrics[0]["clients"] == [0, 2, 3, 4, 5]
+
+
+def test_gossip_scores_no_round_without_its_mean_and_outlasts_a_removed_device(devices, tmp_path):
+    settings, folder = SIX | METHODS["gossip"] | {"quorum": 0, "eval-every": 1}, tmp_path / "run"
+    away = failing(lambda number, client, question: number > 1 and client > 3 and question == blind.TRAIN)
+    with pytest.raises(RunError, match=r"Round 3: .*\nThe run cannot do without this sum"):
+        in_process.run(folder, settings, devices=devices, intercept=away)
+    assert list(load_run(folder).curve("test_loss")) == [1]
+    in_process.resume(folder, devices=devices)
+    fleet = StoredFleet(tmp_path / "fleet")
+    (fleet.folder / "operator" / "keys" / "site-5.pub").unlink()
+    update_roster(fleet, find_authority(fleet, None))
+    run = in_process.resume(folder, 5, {"join-timeout": 0.1}, devices=devices[:5])
+    assert [line["clients"] for line in run.metrics[3:]] == [[0, 1, 2, 3, 4]] * 2
+
+
+def test_a_ridge_head_cannot_pass_over_its_sum(devices, tmp_path):
+    away = failing(lambda number, client, question: client > 3 and question == blind.SHARE_KEYS)
+    with pytest.raises(RunError, match="cannot do without this sum"):
+        in_process.run(tmp_path / "run", SIX | FROZEN | {"quorum": 0}, devices=devices, intercept=away)
 
 
 def test_a_value_out_of_range_is_refused(devices, tmp_path):

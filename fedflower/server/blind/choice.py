@@ -1,12 +1,13 @@
 """Whether a new run is hidden from its server, and what the server then sees."""
 
-import os
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from fedflower.base.errors import InputError, ProtocolError
-from fedflower.base.text import decode_text, first_few
+from fedflower.base.text import first_few
 from fedflower.blind.identity import Card
-from fedflower.blind.keyring import ROSTER_VARIABLE, SimulatedFleet, read_roster
+from fedflower.blind.keyring import SimulatedFleet, read_roster
 from fedflower.blind.methods import obstacle
 from fedflower.config import Config
 from fedflower.runs.checkpoint import checkpoint_folder
@@ -27,33 +28,26 @@ def why_open(config: Config, roster: Roster) -> str:
     return cause
 
 
-def cards_of(roster: Roster, run_folder: Path) -> dict[int, Card]:
-    """Of the clients that have joined with keys. A device that is not on the roster would spoil its peers' turns."""
+def cards_of(roster: Roster, run_folder: Path, earlier: Mapping[int, Card]) -> dict[int, Card]:
+    """Those of the `earlier` cards and of the present devices' that the signed roster admits."""
     if roster.simulation:
         return {client: each.card for client, each in enumerate(_simulated(roster, run_folder).identities)}
-    signed, cards = read_roster(roster_text()), {}
-    for client, node in roster.hosts.items():
-        if card := roster.reports[node].card:
-            try:
-                signed.admit(card)
-                cards[client] = card
-            except ProtocolError:
-                continue
-    return cards
+    present = {client: card for client, node in roster.hosts.items() if (card := roster.reports[node].card)}
+    signed, admitted = read_roster(roster.peers), {}
+    for client, card in {**earlier, **present}.items():
+        with suppress(ProtocolError):
+            signed.admit(card)
+            admitted[client] = card
+    return admitted
 
 
 def keys_for_the_job(roster: Roster, run_folder: Path) -> dict[str, str]:
     if not roster.simulation:
-        if not (text := roster_text()):
+        if not roster.peers:
             raise InputError(f"The run is hidden from its server, which no longer has the fleet's roster. {_RENEW}.")
-        return {"roster": text}
+        return {"roster": roster.peers}
     _simulated(roster, run_folder)
     return {"simulated_keys": str(_simulated_file(run_folder))}
-
-
-def roster_text() -> str:
-    file = Path(os.environ.get(ROSTER_VARIABLE, ""))
-    return decode_text(file.read_bytes()) if file.is_file() else ""
 
 
 def _lack_of_keys(config: Config, roster: Roster) -> str:
@@ -63,9 +57,9 @@ def _lack_of_keys(config: Config, roster: Roster) -> str:
     reports = {roster.names[client]: roster.reports[node] for client, node in sorted(roster.hosts.items())}
     if keyless := [name for name, report in reports.items() if not report.card]:
         return f"{first_few(keyless)} {'has' if len(keyless) == 1 else 'have'} no keys, which `site serve` makes"
-    if not roster_text():
+    if not roster.peers:
         return f"the server has no roster of the devices' keys. {_RENEW}"
-    known = cards_of(roster, Path())
+    known = cards_of(roster, Path(), {})
     if strangers := [roster.names[client] for client in sorted(roster.hosts) if client not in known]:
         # Going on in the open would let a forgotten copy expose every site.
         raise InputError(

@@ -39,7 +39,12 @@ class _MaskedRounds:
         if not exchange.asked:
             return None
         adding = MaskedSum(
-            strategy.loop.channel, self._fleet.run_folder, TRAIN, digest_of_arrays(start, {}), exchange.asked
+            strategy.loop.channel,
+            self._fleet.run_folder,
+            TRAIN,
+            digest_of_arrays(start, {}),
+            exchange.asked,
+            may_fail=True,
         )
         summed = adding.add_up(partial(strategy.payload, number))
         exchange.settle(summed.replies)

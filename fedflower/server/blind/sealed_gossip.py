@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
 
+from fedflower.base.errors import RunError
 from fedflower.blind import model_words
 from fedflower.blind.identity import Card
 from fedflower.blind.sealing import CIPHERTEXT, ENVELOPE, Envelope, Readers
@@ -16,7 +17,7 @@ from fedflower.protocol.blind import BLIND, FIRST, READERS, TRAIN
 from fedflower.runs.checkpoint import checkpoint_folder
 from fedflower.runs.client_states import ClientStates
 from fedflower.server.blind.choice import cards_of
-from fedflower.server.blind.sums import MaskedSum
+from fedflower.server.blind.sums import MaskedSum, journal_for
 from fedflower.server.hosted_fleet import HostedFleet
 from fedflower.strategies import Gossip, Layout, Model, to_record
 from fedflower.strategies.result import Replies
@@ -80,7 +81,7 @@ class SealedGossip(Gossip):
 
     def sealed_round(self, exchange: Exchange) -> Model | None:
         fleet, number, channel = self._hosted, exchange.server_round, self.loop.channel
-        self._cards |= {c: card.model_dump_json() for c, card in cards_of(fleet.roster, fleet.run_folder).items()}
+        self._update_cards()
         for client, server_round in self._sealed_rounds.items():
             self._sealed.prune(client, server_round)
         payload = partial(self._with_readers, number, self._next_readers(number))
@@ -90,13 +91,17 @@ class SealedGossip(Gossip):
             channel.meter.passes_on(client, answer[CIPHERTEXT].nbytes + answer[ENVELOPE].nbytes)
 
         mean = None
-        if fleet.needs_the_model(number):
-            summed = MaskedSum(channel, fleet.run_folder, TRAIN, self._first, exchange.asked).add_up(
-                payload, keep, False
-            )
+        # The devices seal once, so a resumed round has a mean just where it was to have one at first.
+        journal, is_last = journal_for(fleet.run_folder, number), fleet.is_last(number)
+        wanted = is_last or fleet.config.evaluates(number) or number in fleet.config.kept_rounds
+        if journal.once("mean", b"wanted", lambda: {"wanted": np.array([wanted])})["wanted"][0]:
+            adding = MaskedSum(channel, fleet.run_folder, TRAIN, self._first, exchange.asked, may_fail=not is_last)
+            summed = adding.add_up(payload, keep, is_servers=False)
             like, structure = self.store.read(), structure_of(fleet.experiment.network)
             replies, mean = summed.replies, summed.words and model_words.mean_of(summed.words, like, None, structure)
             exchange.settle(replies)
+        elif is_last:
+            raise RunError(f"Round {number} began without a mean of the models, so the run cannot end there. Add one.")
         else:
             for client, answer in channel.ask(exchange, TRAIN, payload, is_servers=False, singly=True):
                 keep(client, answer)
@@ -105,6 +110,13 @@ class SealedGossip(Gossip):
         self._mean = mean or self._mean
         fleet.has_the_model = bool(mean)
         return mean or None
+
+    def _update_cards(self) -> None:
+        """A device that has left the roster may read no more, and its last model would be refused."""
+        cards = {client: Card.model_validate_json(text) for client, text in self._cards.items()}
+        admitted = cards_of(self._hosted.roster, self._hosted.run_folder, cards)
+        self._cards = {client: card.model_dump_json() for client, card in admitted.items()}
+        self._readers = {client: readers for client, readers in self._readers.items() if client in admitted}
 
     def _next_readers(self, server_round: int) -> dict[int, Readers]:
         """For each client, those who mix its model in the next round."""

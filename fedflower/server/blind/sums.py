@@ -28,7 +28,7 @@ _NOTES = "notes"
 
 
 class ThresholdError(QuorumError):
-    """Too few clients are left for a sum to be opened."""
+    """Too few clients are left for a sum to be opened. Its message ends with what to do."""
 
 
 class _Routed(Wire):
@@ -42,13 +42,25 @@ class Summed:
     replies: Replies
 
 
+def journal_for(run_folder: Path, server_round: int) -> Journal:
+    return Journal(checkpoint_folder(run_folder) / "blind", server_round)
+
+
 class MaskedSum:
     def __init__(
-        self, channel: Channel, run_folder: Path, question: str, inputs: bytes, clients: Sequence[int]
+        self,
+        channel: Channel,
+        run_folder: Path,
+        question: str,
+        inputs: bytes,
+        clients: Sequence[int],
+        may_fail: bool = False,
     ) -> None:
+        """With `may_fail`, `quorum = 0` lets the run go on without this sum."""
+        self._may_fail = may_fail
         self._channel, self._question, self._clients = channel, question, list(clients)
         self._topic = Topic(round=channel.server_round, name=question, inputs=inputs)
-        self._journal = Journal(checkpoint_folder(run_folder) / "blind", channel.server_round)
+        self._journal = journal_for(run_folder, channel.server_round)
         self._metrics: dict[int, Mapping[str, float]] = {}
         self._failures: dict[int, str] = {}
 
@@ -62,9 +74,9 @@ class MaskedSum:
             total = self._noted("total", lambda: self._collect(adverts, routed, payload, take, is_servers))
             words = self._noted("opened", lambda: self._open(adverts, total))
         except ThresholdError as error:
-            if self._channel.fleet.quorum:
+            if self._channel.fleet.quorum or not self._may_fail:
                 raise
-            failures = {client: self._failures.get(client, str(error)) for client in self._clients}
+            failures = {client: self._failures.get(client, str(error).splitlines()[0]) for client in self._clients}
             return Summed({}, Replies({}, failures))
         failures = {client: why for client, why in self._failures.items() if client not in self._metrics}
         return Summed(words, Replies(self._metrics, dict(sorted(failures.items()))))
@@ -172,7 +184,13 @@ class MaskedSum:
         fleet, failures = self._channel.fleet, self._failures
         common = [why for why, _ in Counter(failures.values()).most_common(3)]
         causes = "; ".join(f"{why} ({fleet.describe([c for c in failures if failures[c] == why])})" for why in common)
-        raise ThresholdError(
-            f"Round {self._topic.round}: {lack}, so nothing was revealed." + f" Causes: {causes}." * bool(causes),
-            next(iter(common), ""),
-        )
+        if not (failures or (self._may_fail and len(self._clients) < fleet.num_clients)):
+            remedy = "Such a run cannot be hidden. Start a new one with blind-server = off."
+        elif not failures:
+            remedy = "Let more clients take part. With --set quorum=0, a resumed run passes over such a round."
+        elif self._may_fail:
+            remedy = "Resume the run when they are back. With --set quorum=0, it passes over such a round."
+        else:
+            remedy = "The run cannot do without this sum. Resume it when they are back, or start a new one."
+        told = f"Round {self._topic.round}: {lack}, so nothing was revealed." + f" Causes: {causes}." * bool(causes)
+        raise ThresholdError(f"{told}\n{remedy}", next(iter(common), ""))

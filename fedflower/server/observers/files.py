@@ -40,7 +40,7 @@ class KeptModels(Observer):
             self.run.export(model, server_round, kept_model_file(self.run.folder, server_round, client))
 
     def record(self, finished: FinishedRound) -> None:
-        if finished.number in self._rounds:
+        if finished.number in self._rounds and self.run.fleet.has_the_model:
             self.run.export(finished.model, finished.number, kept_model_file(self.run.folder, finished.number))
 
 

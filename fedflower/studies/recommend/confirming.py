@@ -65,7 +65,7 @@ class Confirmation:
     def finalists(self) -> list[Confirmed]:
         """The best comes first. One that diverges with any seed is no plan to trust."""
         confirmed = [
-            self._confirm(family, candidate, f"finalist-{place}")
+            self._confirm(family, candidate, f"finalist-{place}", place - 1)
             for place, (family, candidate) in enumerate(self._choice.finalists, start=1)
         ]
         if not (sound := [each for each in confirmed if not each.has_diverged]):
@@ -115,9 +115,11 @@ class Confirmation:
             found.append(self._host.survey(plan.replace(**changes, **own), request, Comparisons, label).sites)
         return found
 
-    def _confirm(self, family: Family, candidate: Candidate, name: str) -> Confirmed:
-        config = candidate.config
-        seeds = [config.seed] if config.is_ridge and config.dp_level == "none" else self._question.confirming_seeds
+    def _confirm(self, family: Family, candidate: Candidate, name: str, place: int = 0) -> Confirmed:
+        """Hidden runs share no seed, as in the trials."""
+        config, offset = candidate.config, place * _SEEDS_APART * Trials.hides(candidate.config)
+        seeds = [(seed + offset) % 2**32 for seed in self._question.confirming_seeds]
+        seeds = [config.seed] if config.is_ridge and config.dp_level == "none" else seeds
         self._host.make_room_for(family.experiment)
         results = [self._trials.confirm(candidate, name, self._with_seed(candidate, seed)) for seed in seeds]
         return Confirmed(family, results)
@@ -144,9 +146,7 @@ class Confirmation:
         folds = min(FOLDS, config.num_clients)
         for fold in range(folds):
             clients = list(range(fold, config.num_clients, folds))
-            # With the same seed, the difference of two hidden runs would be the update of those left out.
-            offset = (fold + 1) * _SEEDS_APART * (config.blind_server == "on")
-            changes = self._with_seed(result.candidate, (result.run.config.seed + offset) % 2**32)
+            changes = self._with_seed(result.candidate, result.run.config.seed)
             changes |= {"left-out-clients": ",".join(map(str, clients)), "patience": 0, "keep-checkpoint": False}
             with suppress(InputError):  # as where too few sites are left for a robust aggregator
                 self._host.inputs(config.replace(**changes))

@@ -45,6 +45,8 @@ class Question:
                 "No noise protects what the devices tell of their scores and classes, so this cannot run privately on "
                 "a fleet. Leave out dp-level here, and set it when you train the plan."
             )
+        if question.superlink and config.dropout_rate:
+            raise InputError("dropout-rate simulates devices that fail, and these are real. Leave it out.")
         if not config.validation_share:
             raise InputError("This command chooses on validation images, so validation-share must be above 0.")
         if config.traits.is_baseline:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedflower.base.errors import RunError
-from fedflower.config import Config
+from fedflower.config import DEVICE_DATA, Config
 from fedflower.report.recommendation import RUNS_FOLDER, SEARCH_FOLDER
 from fedflower.runs.reader import Run, load_run
 from fedflower.studies.recommend.family import Candidate
@@ -66,6 +66,9 @@ class Trials:
 
     def try_out(self, candidate: Candidate, rounds: int, stage: str, changes: Settings | None = None) -> Result:
         config = candidate.config.replace(**_UNSCORED, **changes or {})
+        if self.hides(config) and not config.is_ridge:
+            # Runs with one seed begin with the same updates, and two sums of those can give one site's away.
+            config = config.replace(seed=int(identity_of(config)[:8], 16))
         path = self.host.folder / SEARCH_FOLDER / identity_of(config)[:12]
         return self._said(stage, Result(candidate, self._reach(config, path, rounds, stage), rounds))
 
@@ -76,6 +79,10 @@ class Trials:
         return self._said(
             stage, Result(candidate, self._reach(config, path, candidate.rounds, stage), candidate.rounds)
         )
+
+    @staticmethod
+    def hides(config: Config) -> bool:
+        return config.blind_server == "on" and config.dataset == DEVICE_DATA
 
     def _said(self, stage: str, result: Result) -> Result:
         self.host.say(f"{stage}: {result}")
@@ -90,8 +97,9 @@ class Trials:
                 outcome = self.host.resume_run(run, max(rounds, run.config.num_server_rounds), display)
             else:
                 short = config.replace(num_server_rounds=rounds, checkpoint_every=config.eval_every, report=False)
-                # A head that lacks a site would not be the one that the table speaks of.
-                outcome = self.host.start_run(short.replace(quorum=1.0) if config.is_ridge else short, path, display)
+                # A head that lacks a site is not the one in the table, and its totals would give away that site's sums.
+                needs_all = config.is_ridge or (config.fits_ridge and self.hides(config))
+                outcome = self.host.start_run(short.replace(quorum=1.0) if needs_all else short, path, display)
         if outcome.errors and _DIVERGED not in outcome.error:
             raise RunError(f"{label} failed: {outcome.error}")
         return load_run(path)
