@@ -17,7 +17,7 @@ from pydantic import Field, NonNegativeInt
 from fedflower.base.errors import ProtocolError
 from fedflower.blind import shamir
 from fedflower.blind.identity import Card, Member
-from fedflower.blind.masks import agree, apply_masks, pair_seed, public_of
+from fedflower.blind.masks import SignedSeed, agree, apply_masks, pair_seed, public_of
 from fedflower.blind.statements import Wire, digest, statement
 from fedflower.strategies import Model
 
@@ -203,7 +203,7 @@ def unmasked(
     helpers = dict(list(revealed.items())[: threshold(len(adverts))])
     if len({frozenset(each.by_peer) for each in helpers.values()}) != 1:
         raise ProtocolError("the devices have revealed shares of different peers")
-    seeds = []
+    seeds: list[SignedSeed] = []
     for client in next(iter(helpers.values())).by_peer:
         secret = shamir.join({helper: each.by_peer[client] for helper, each in helpers.items()})
         # A dropout's masks, with the signs that it would have given them, cancel those of the survivors.

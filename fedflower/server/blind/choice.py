@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from fedflower.base.errors import InputError, ProtocolError
 from fedflower.base.text import first_few
@@ -41,7 +42,7 @@ def cards_of(roster: Roster, run_folder: Path, earlier: Mapping[int, Card]) -> d
     return admitted
 
 
-def keys_for_the_job(roster: Roster, run_folder: Path) -> dict[str, str]:
+def keys_for_the_job(roster: Roster, run_folder: Path) -> dict[str, Any]:
     if not roster.simulation:
         if not roster.peers:
             raise InputError(f"The run is hidden from its server, which no longer has the fleet's roster. {_RENEW}.")
