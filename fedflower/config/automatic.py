@@ -1,5 +1,6 @@
 """What `auto` stands for, as far as the other keys tell. `experiment/choices.py` adds what the data and files tell."""
 
+import math
 from typing import Any
 
 from fedflower.config.keys.data import DEVICE_DATA
@@ -33,7 +34,17 @@ def automatic_values(config: Any) -> dict[str, Any]:
         "learning_rate": rates[optimizer],
         # A ridge head holds only for the statistics under which it was fitted.
         "batchnorm_statistics": "average" if config.head_start == "random" else "frozen",
+        "consensus_step": _consensus_step(config),
     }
+
+
+def _consensus_step(config: Any) -> float:
+    """docs/results.md has the measurements. A larger step wins short runs, but is unsteady in long ones."""
+    steps = {"sign": 0.7, "top-k": math.sqrt(config.top_k_share)}
+    if config.strategy != "gossip" or config.compression not in steps:
+        return 0.0
+    is_ring = config.topology == "ring" and config.gossip_steps == 1
+    return min(1.0, round((1.5 if is_ring else 1) * steps[config.compression], 6))
 
 
 def rate_with_batchnorm(config: Any) -> float:

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from fedflower.strategies import Structure
+from fedflower.config import Config
+from fedflower.strategies import Parts, Structure
 from fedflower.strategies.codecs import Float16, Int8, Sign, TopK
 from fedflower.strategies.codecs.base import Compressor
 from tests.support.quadratic import QuadraticRun, descend, ring
@@ -88,3 +89,20 @@ def test_a_clients_memory_does_not_grow_with_its_degree():
     for topology in ("ring", "full"):
         run = QuadraticRun(3, num_clients=12, strategy="gossip", topology=topology, **TOP_QUARTER)
         assert {sum(array.nbytes for array in kept.values()) for kept, _ in run.states.values()} == {3 * DENSE}
+
+
+@pytest.mark.parametrize(
+    ("settings", "step"),
+    [
+        ({"compression": "top-k", "top-k-share": 0.04, "topology": "ring"}, 0.3),
+        ({"compression": "top-k", "top-k-share": 0.04, "topology": "grid"}, 0.2),
+        ({"compression": "top-k", "top-k-share": 0.81, "topology": "ring"}, 1),
+        ({"compression": "sign"}, 0.7),
+        ({"compression": "sign", "consensus-step": 0}, 0.4),
+        ({"compression": "sign", "strategy": "gradient-tracking"}, 0.4),
+        ({"compression": "int8"}, 1),
+    ],
+)
+def test_the_consensus_step_suits_codec_and_graph_and_stored_runs_keep_theirs(settings, step):
+    config = Config.parse({"strategy": "gossip", **settings}).pinned()
+    assert Parts(config).compressor().codec.consensus_step == step and not config.is_auto("consensus-step")

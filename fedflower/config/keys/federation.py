@@ -112,7 +112,8 @@ class ExchangeKeys(Keys):
         0.01, "Share of the values that are sent", read=when("compression", "top-k", plugins=True), gt=0, le=1
     )
     consensus_step: float = key(
-        0.0, "How far a client moves towards its neighbours' public models; 0 leaves it to the codec", Role.METHOD,
+        0.0, "How far a client moves towards its neighbours' public models; `auto` suits the codec and the graph, "
+        "and 0 is the codec's own value", Role.METHOD, is_automatic=True,
         read=When("gossip is compressed", lambda config, traits: traits.uses_graph and config.compression != "none"),
         ge=0, le=1,
     )  # fmt: skip
