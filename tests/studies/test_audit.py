@@ -59,6 +59,11 @@ def test_a_device_tells_the_same_counts_and_keeps_its_list(spoilt, tmp_path):
     assert list(map(sorted, own["duplicates"])) == [each for each in copies if "twice" in each[1]]
 
 
+def test_images_without_owners_are_one_site(spoilt, tmp_path):
+    (site,) = audit(tmp_path, {"dataset": str(spoilt[0] / "north")}).sites
+    assert (sum(site.images.values()), site.copies, site.distance) == (121, 1, None)
+
+
 def test_it_replaces_no_other_result(tmp_path):
     (tmp_path / "question.json").write_text("{}")
     with pytest.raises(InputError, match="something else than an audit"):

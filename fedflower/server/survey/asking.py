@@ -49,7 +49,8 @@ class Sites:
     def own_test_rows(self, client: int) -> np.ndarray:
         assert self.dataset is not None
         if self.dataset.test_owners is None:
-            return np.arange(len(self.dataset.test or ()) if client == NO_OWNER else 0)
+            owner = 0 if len(self.clients) == 1 else NO_OWNER
+            return np.arange(len(self.dataset.test or ()) if client == owner else 0)
         return np.flatnonzero(self.dataset.test_owners == client)
 
     def ask(self, question: str, records: Mapping[str, Model], clients: Sequence[int] | None = None) -> Answers:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from fedflower.audit.findings import AUDIT_FILE, Audit
@@ -12,11 +13,13 @@ from fedflower.report.recommendation import QUESTION_FILE
 from fedflower.runs.atomic import json_bytes
 from fedflower.runs.outputs import write_outputs
 from fedflower.strategies import FedAvg
-from fedflower.studies.recommend.backbones import backbones_for
+from fedflower.studies.recommend.backbones import BACKBONE_SIZE, backbones_for
 from fedflower.studies.recommend.choosing import are_too_small
 from fedflower.studies.recommend.family import WITHOUT_FEDERATING, Family
 from fedflower.studies.recommend.hosts import Host
 from fedflower.studies.recommend.question import Question
+
+_DEALING_KEYS = {"partition", "num-clients", "dirichlet-alpha", "samples-per-client"}
 
 
 def audit(question: Question, folder: Path, host_in: Callable[[Path], Host]) -> Audit:
@@ -45,6 +48,10 @@ def audit_json(found: Audit) -> bytes:
 
 def _family(question: Question, host: Host) -> Family:
     models, question = () if are_too_small(question, host) else backbones_for(question), question.sites_only()
+    first = host.inputs(question.config({"input-size": BACKBONE_SIZE} if models else {})).config
+    if not (question.superlink or first.partition == "natural" or question.given.keys() & _DEALING_KEYS):
+        # Sites that nobody has asked for would only seem to share pictures.
+        question = replace(question, given={**question.given, "partition": "iid", "num-clients": 1})
     for model in models:
         try:
             return Family.of(question, host, {"model": model, "strategy": "ridge"})

@@ -136,8 +136,11 @@ class Devices(Host):
         return self._copied(display.outcomes[0], run.path)
 
     def heard(self, note: str) -> None:
-        """Devices may be late, or leave images out, which nobody would know otherwise."""
-        if note.startswith(("Waiting", "On ", "After join-timeout", "The head lacks")) and note not in self._heard:
+        """Nobody would know otherwise what the server sees, or that devices are late or leave images out."""
+        if (
+            note.startswith(("Waiting", "On ", "After join-timeout", "The head lacks", "The server "))
+            and note not in self._heard
+        ):
             self._heard.add(note)
             self.say(f"Note: {note}")
 
