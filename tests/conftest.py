@@ -12,7 +12,10 @@ settings.load_profile("seeded")
 
 # Two live fleets with deadlines would starve each other, so one worker takes these files in turn.
 WITH_DEADLINES = ("fleet/test_dozen", "e2e/test_devices", "blind/test_fleet")
-LONGEST = (*WITH_DEADLINES, "e2e/test_contract", "e2e/test_commands", "studies/test_recommend", "fleet/test_proxy")
+LONGEST = (
+    *WITH_DEADLINES, "studies/test_site_answers", "e2e/test_contract", "e2e/test_commands", "studies/test_recommend",
+    "studies/test_studies", "site/test_live", "fleet/test_proxy",
+)  # fmt: skip
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -41,7 +41,7 @@ def automatic_values(config: Any) -> dict[str, Any]:
 def _consensus_step(config: Any) -> float:
     """docs/results.md has the measurements. A larger step wins short runs, but is unsteady in long ones."""
     steps = {"sign": 0.7, "top-k": math.sqrt(config.top_k_share)}
-    if config.strategy != "gossip" or config.compression not in steps:
+    if config.compression not in steps:
         return 0.0
     is_ring = config.topology == "ring" and config.gossip_steps == 1
     return min(1.0, round((1.5 if is_ring else 1) * steps[config.compression], 6))

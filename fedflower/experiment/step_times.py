@@ -43,7 +43,7 @@ class StepTimes:
         assert inputs.dataset is not None
         size, rows = network.architecture.input_size, max(inputs.training_rows, key=len)[: experiment.config.batch_size]
         config = experiment.config.replace(
-            local_epochs=1 if size > 64 else 10,
+            local_epochs=1 if size > 64 or experiment.config.is_ridge else 10,  # a private ridge head pays for one step
             local_steps=0,
             eval_clients=False,
             eval_samples=max(16, 2**18 // size**2),

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -43,10 +44,15 @@ def test_the_readmes_tour_works(tmp_path):
     write_images(tmp_path / "photos", {"cat": 20, "dog": 20}, 40)
     commands = [shlex.split(line, comments=True) for line in tour.splitlines()]
     assert len(commands) > 5
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    folder = tmp_path
     for program, *arguments in filter(None, commands):
+        if program == "cd":
+            folder /= arguments[0]
+            continue
         assert program == "fedflower"
         if arguments == ["doctor"]:  # it has tests of its own
             continue
         # The tests of studies run these for real, at a smaller size.
-        done = fedflower(*arguments, *(["--dry-run"] if arguments[0] == "compare" else []), cwd=tmp_path)
+        done = fedflower(*arguments, *(["--dry-run"] if arguments[0] in ("compare", "sweep") else []), cwd=folder)
         assert done.returncode == 0, f"{arguments}: {done.stderr}"

@@ -126,6 +126,8 @@ def test_the_time_counts_pooled_images_and_every_model_that_is_scored(monkeypatc
         assert scoring - fixed == pytest.approx(models * 100 + int(models) * held_out)
 
 
-@pytest.mark.parametrize("settings", [{"dp-level": "image"}, {"cohort-size": 3}])
+@pytest.mark.parametrize(
+    "settings", [{"dp-level": "image"}, {"dp-level": "image", "strategy": "ridge"}, {"cohort-size": 3}]
+)
 def test_the_trial_runs_with_privacy_and_with_cohorts(settings):
     assert planning.Speed.trial(prepare(device="cpu", **settings)).seconds_per_trained_image > 0

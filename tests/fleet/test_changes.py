@@ -95,8 +95,8 @@ def test_a_new_device_is_like_the_others_and_leaves_them_alone(folder, registry)
     before = contents(folder)
     assert "west (partition-id 3)" in fleet("add", folder, "west")
     own = ["ca.crt", "device.key", "policy.example.toml", "fedflower-supernode-west.service"]
-    operators = {"operator/keys/west.pub", "operator/register.sh"}
-    assert changed(folder, before) == {f"devices/west/{name}" for name in own} | operators
+    shared = {"operator/keys/west.pub", "operator/register.sh", "server/roster.json"}
+    assert changed(folder, before) == {f"devices/west/{name}" for name in own} | shared
     unit = (folder / "devices/west/fedflower-supernode-west.service").read_text()
     assert all(part in unit for part in ("fl.example.org:8443", "partition-id=3", 'dataset="/srv/my images 100%%"'))
     assert stat.S_IMODE((folder / "devices/west/device.key").stat().st_mode) == 0o600
@@ -175,7 +175,7 @@ def test_a_key_of_an_earlier_fleet_is_shown_and_can_be_removed(folder, registry)
     assert "its key is not in this folder (node 4)" in fleet("status", folder)
     before = contents(folder)
     fleet("remove", folder, 4)
-    assert ([node.node_id for node in registry.known], changed(folder, before)) == ([1, 2, 3], set())
+    assert ([node.node_id for node in registry.known], changed(folder, before)) == ([1, 2, 3], {"server/roster.json"})
 
 
 def test_after_renewal_old_and_new_devices_accept_the_server(folder, monkeypatch):

@@ -81,6 +81,7 @@ def test_each_folder_holds_just_what_its_owner_needs(written):
             "server.crt",
             "server.key",
             "operator.sha256",
+            "roster.json",
             "nginx.conf",
             "fedflower-superlink.service",
         ],

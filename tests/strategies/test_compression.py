@@ -99,7 +99,8 @@ def test_a_clients_memory_does_not_grow_with_its_degree():
         ({"compression": "top-k", "top-k-share": 0.81, "topology": "ring"}, 1),
         ({"compression": "sign"}, 0.7),
         ({"compression": "sign", "consensus-step": 0}, 0.4),
-        ({"compression": "sign", "strategy": "gradient-tracking"}, 0.4),
+        ({"compression": "sign", "strategy": "gradient-tracking"}, 0.7),
+        ({"compression": "sign", "strategy": "outer_momentum:OuterMomentum"}, 0.7),
         ({"compression": "int8"}, 1),
     ],
 )

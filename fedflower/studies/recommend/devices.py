@@ -29,8 +29,8 @@ from fedflower.studies.recommend.hosts import Host
 from fedflower.studies.recommend.question import Question, Settings
 from fedflower.training.image_speed import TRAINING_FACTOR
 
-FLOWER_SECONDS = 5.0
-"""What Flower itself adds to an exchange with devices. docs/recommend.md has the measurement."""
+FLOWER_SECONDS = 8.0
+"""What Flower itself adds to a hidden round with devices. docs/recommend.md has the measurement."""
 _RIDGE_QUESTIONS = 3
 _ON_THE_SERVER = "on-the-server.txt"
 _RECORDS = Records().model_dump_json()
