@@ -28,7 +28,7 @@ _IDLE_WORKER_BYTES = 0.5e9
 _UNSEEN_GPU_BYTES = 15e9  # a T4's, the smallest that clusters commonly have
 _MOST_WORKERS_PER_GPU = 8
 _LARGEST_TRIED_COHORT = 8
-_ROUND_LATENCY_SECONDS = 0.15
+_ROUND_LATENCY_SECONDS, _SECONDS_PER_VISIT = 0.05, 0.004
 _COPY_BYTES_PER_SECOND = 5e9
 
 
@@ -214,7 +214,7 @@ class Speed(StepTimes):
         if config.local_steps:
             images = config.local_steps * np.minimum(sizes, config.batch_size).mean()
         copies = (8 + experiment.cost.models_received) * experiment.model_bytes + 8 * experiment.state_bytes
-        per_client = images * self.seconds_per_trained_image + copies / _COPY_BYTES_PER_SECOND
+        per_client = _SECONDS_PER_VISIT + images * self.seconds_per_trained_image + copies / _COPY_BYTES_PER_SECOND
         test = min(len(inputs.dataset.test or ()), config.eval_samples or math.inf)
         validation = sum(map(len, inputs.validation))
         # Where clients train alone, each one's model is scored. Otherwise some training images are, for the gap.
