@@ -213,7 +213,7 @@ def test_trials_on_devices_are_real_rounds_within_the_hours(sites, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("fedflower.server.survey.describing.MOST_FILLER_BYTES", 2**18)
     grid, given = {"devices": device_configs(sites, SITES)}, {"image-size": 8, "batch-size": 5}
-    found = answer(tmp_path / "plan", given, grid, hours=0.3, passes=3.0, seeds=1)
+    found = answer(tmp_path / "plan", given, grid, hours=0.25, passes=3.0, seeds=1)
     assert 1 < len(found.trials) <= 3 and "pooled" not in found.baselines
     assert found.site_scores["west"]["unseen"] <= 0.5 < found.site_scores["west"]["alone"]
     assert (load_run(found.trained_model).path / "best.safetensors").is_relative_to(tmp_path / "runs")

@@ -9,6 +9,7 @@ from typing import Any
 from fedflower.audit.findings import Audit
 from fedflower.base.machine import in_bytes, in_time
 from fedflower.base.text import counted, first_few, printable
+from fedflower.blind.methods import obstacle
 from fedflower.clock.rounds import bottleneck_of
 from fedflower.config import Scalar
 from fedflower.privacy.wording import rounded_up
@@ -16,7 +17,7 @@ from fedflower.report.audit_summary import audit_sentences, site_name
 from fedflower.report.recommendation import Outcome, SiteGain
 from fedflower.studies.recommend import site_table
 from fedflower.studies.recommend.confirming import Confirmed, hides_a_head
-from fedflower.studies.recommend.devices import FLOWER_SECONDS
+from fedflower.studies.recommend.devices import flower_seconds
 from fedflower.studies.recommend.family import Candidate
 from fedflower.studies.recommend.intervals import effective_images, score_interval
 from fedflower.studies.recommend.question import Question
@@ -211,8 +212,9 @@ class Answer:
                 yield f"The bottleneck is {cause}."
             if direct := sum(fields.get("simulated_seconds_direct", 0) for fields in self._timed(self.best)):
                 yield f"With direct links between neighbours it would take {in_time(direct)}."
-            if not candidate.config.round_overhead:
-                yield f"Flower adds about {FLOWER_SECONDS:g} s a round, which --set round-overhead takes into account."
+            if not (config := candidate.config).round_overhead:
+                seconds = flower_seconds(config, is_hidden=config.blind_server != "off" and not obstacle(config))
+                yield f"Flower adds about {seconds:g} s a round, which --set round-overhead takes into account."
             table = self.best.family.experiment.inputs.links()
             yield from table.notes if table and candidate.config.links else ()
         late = [each for each in self.best.results if (each.run.best_round or 0) > 0.75 * candidate.rounds]

@@ -29,8 +29,8 @@ from fedflower.studies.recommend.hosts import Host
 from fedflower.studies.recommend.question import Question, Settings
 from fedflower.training.image_speed import TRAINING_FACTOR
 
-FLOWER_SECONDS = 8.0
-"""What Flower itself adds to a hidden round with devices. docs/recommend.md has the measurement."""
+# What Flower itself adds to a round. docs/performance.md has the measurements.
+_LEAST_ROUND_SECONDS, _OPEN_SECONDS_PER_SITE, _HIDDEN_SECONDS_PER_SITE = 5.0, 0.5, 3.0
 _RIDGE_QUESTIONS = 3
 _ON_THE_SERVER = "on-the-server.txt"
 _RECORDS = Records().model_dump_json()
@@ -98,7 +98,8 @@ class Devices(Host):
         asked = self._question.config().replace(devices=facts.devices, num_clients=len(facts.sites))
         if facts.is_blind and asked.blind_server == "auto" and not obstacle(asked):
             config = config.replace(blind_server="on")
-        inputs = Inputs.load(config.replace(round_overhead=config.round_overhead or FLOWER_SECONDS))
+        overhead = config.round_overhead or flower_seconds(config, is_hidden=config.blind_server == "on")
+        inputs = Inputs.load(config.replace(round_overhead=overhead))
         rows = [np.arange(sum(site.training_images)) for site in facts.sites]
         return _FleetInputs(inputs.config, None, rows, inputs.topology, facts=facts)
 
@@ -122,7 +123,7 @@ class Devices(Host):
         exchanges = math.ceil(config.num_server_rounds / config.eval_every) + _RIDGE_QUESTIONS * config.fits_ridge
         images = sum(map(sum, (site.training_images for site in self.facts.sites)))
         scoring = sum(site.held_out_images for site in self.facts.sites) / max(1, images)
-        return self.least_run_seconds + exchanges * FLOWER_SECONDS + (1 + scoring) * (on_the_links or 0)
+        return self.least_run_seconds + exchanges * config.round_overhead + (1 + scoring) * (on_the_links or 0)
 
     def folder_on_the_server(self, run: Run) -> str:
         return (run.path / _ON_THE_SERVER).read_text("utf-8")
@@ -165,3 +166,9 @@ class Devices(Host):
         for name in filter(records.files.__contains__, _FILES):
             write_bytes(path / name, records.files[name].encode())
         return outcome
+
+
+def flower_seconds(config: Config, is_hidden: bool) -> float:
+    """The SuperLink handles the sites' messages one after the other."""
+    per_site = _HIDDEN_SECONDS_PER_SITE if is_hidden else _OPEN_SECONDS_PER_SITE
+    return max(_LEAST_ROUND_SECONDS, per_site * config.num_clients)
