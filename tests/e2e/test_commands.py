@@ -59,7 +59,7 @@ def test_evaluate_agrees_with_the_run(main_job):
 
 @pytest.mark.slow
 def test_gossip_on_exp_learns_through_the_python_api(tmp_path):
-    run = api.run("digits-gossip", out=tmp_path / "run", quiet=True, report=False)
+    run = api.run("digits-gossip", num_server_rounds=18, out=tmp_path / "run", quiet=True, report=False)
     assert run.accuracy()["final"] >= 0.85
     assert all(line["consensus_distance"] > 0 and len(line["clients"]) == 100 for line in run.metrics)
     assert api.load_model(run)(torch.zeros(2, 3, 8, 8)).shape == (2, 10)

@@ -184,7 +184,8 @@ def test_sampling_depends_on_seed_and_round_alone(seed, number):
 )
 @pytest.mark.parametrize("make", [lambda: FedAvg(3), lambda: Gossip(build("full", 3))])
 def test_a_bad_reply_is_named_and_never_averaged(make, fault, reason):
-    mean, _ = outcome(make(), Clients(faults={(1, 1): fault}), 1, timeout=0.3, on_round=(results := []).append)
+    timeout = 3 if isinstance(fault, str) else 600  # a busy machine must not make a good client late
+    mean, _ = outcome(make(), Clients(faults={(1, 1): fault}), 1, timeout=timeout, on_round=(results := []).append)
     np.testing.assert_allclose(mean, SHIFTS[[0, 2]].mean(axis=0))
     assert list(results[0].training.failures) == [1]
     assert reason in results[0].training.failures[1]

@@ -238,6 +238,6 @@ def test_photos_get_the_best_of_the_real_backbones(flower, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fedflower.studies.recommend.choosing._USUAL_SECONDS", 0)
         patch.setattr(Chooser, "_from_scratch", lambda self: pytest.skip("the backbones' weights cannot be had"))
-        found = through(flower, Question.of({"dataset": str(file)}), tmp_path / "plan")
+        found = through(flower, Question.of({"dataset": str(file), "batch-size": 2}), tmp_path / "plan")
     assert "Fine-tuning was not tried" in " ".join(found.answer)
     assert [trial.settings["model"] for trial in found.trials] == list(BACKBONES) and found.best.score > 0.8

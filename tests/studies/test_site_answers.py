@@ -200,7 +200,8 @@ def test_three_supernodes_give_the_simulations_answer(sites, tmp_path):
     expected = answer(tmp_path / "simulated", frozen | {"dataset": sites})
     own = {index: {"dataset": f"{sites}/{name}"} for index, name in enumerate(MIXED)}
     with LiveFleet(tmp_path / "fleet", 3, own, names=list(MIXED)) as fleet:
-        options = ("--superlink", "fleet", *as_options(frozen), "--out", tmp_path / "plan")
+        # Hiding takes five times the messages, so only the deployed run is hidden here. tests/blind has the answer's.
+        options = ("--superlink", "fleet", *as_options(frozen | {"blind-server": "off"}), "--out", tmp_path / "plan")
         done = fedflower("recommend", *options, env=fleet.env)
         assert done.returncode == 0, done.stderr
         deployed = fedflower(*shlex.split(expected.command)[1:], "--out", tmp_path / "run", env=fleet.env)
@@ -212,4 +213,5 @@ def test_three_supernodes_give_the_simulations_answer(sites, tmp_path):
         *MIXED,
     ]
     assert deployed.returncode == 0, deployed.stderr
-    assert load_run(tmp_path / "run").metrics[0]["balanced_accuracy"] == pytest.approx(expected.best.score)
+    run = load_run(tmp_path / "run")
+    assert run.info["blind"] and run.metrics[0]["balanced_accuracy"] == pytest.approx(expected.best.score)
